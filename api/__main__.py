@@ -1,0 +1,3 @@
+from symstep.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,55 @@
+"""`symstep list` and `symstep show`."""
+
+import argparse
+import os
+from typing import Any
+
+from symstep.codegen.compiler import program_of
+from symstep.codegen.formats import STORED_AS
+from symstep.codegen.ir import Program
+from symstep.codegen.source import render
+from symstep.rules import CATALOGUE
+
+from .lookup import add_rule_arguments, find_rule
+
+FORMS = ("equations", "ir", "triton", "numba", "torch", "ptx")
+
+
+def add_commands(commands: Any) -> None:
+    commands.add_parser("list", help="list the catalogue").set_defaults(run=_list)
+    show = commands.add_parser("show", help="print a rule, or what it compiles to")
+    add_rule_arguments(show)
+    show.add_argument("--as", dest="form", choices=FORMS, default="equations")
+    show.add_argument("--arch", default="sm_90", help="for ptx: sm_90, or gfx942 for AMD assembly")
+    show.add_argument("--dtype", choices=STORED_AS, default="float32", help="of the parameters")
+    show.add_argument("--rank", type=int, default=2, help="of the parameters")
+    show.set_defaults(run=_show)
+
+
+def _list(options: argparse.Namespace) -> None:
+    width = max(map(len, CATALOGUE))
+    for name, rule in CATALOGUE.items():
+        summary = (rule.__doc__ or "").partition("\n")[0]
+        print(f"{name:{width}}  {summary}")
+
+
+def _show(options: argparse.Namespace) -> None:
+    rule = find_rule(options.rule)
+    program = program_of(rule, dtype=options.dtype, rank=options.rank, **dict(options.settings))
+    if options.form == "equations":
+        print(*program.equations, sep="\n")
+    elif options.form == "ptx":
+        print(_assembly(program, options.arch))
+    else:
+        print(render(program, options.form).text, end="")
+
+
+def _assembly(program: Program, arch: str) -> str:
+    os.environ.pop("TRITON_INTERPRET", None)
+    try:
+        from symstep.runtime.triton_compiler import compile_program, target_named
+    except ModuleNotFoundError:
+        raise ValueError("--as ptx needs Triton, which is available on Linux.") from None
+    target = target_named(arch)
+    form = "ptx" if target.backend == "cuda" else "amdgcn"
+    return "\n".join(kernel.asm[form] for kernel in compile_program(program, target))

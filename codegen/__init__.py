@@ -1,0 +1,1 @@
+"""The compiler: equations, to IR, to stages, to source text."""

@@ -1,0 +1,87 @@
+"""How each back end spells the IR. All three share Python's operators."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .ir import DType
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    block: int
+    """The elements of one unit of work."""
+    dtype: str
+    constant: str
+    cast: str
+    bitcast: str
+    where: str
+    call: str
+    nonfinite: str = 'float("{}")'
+    special: Mapping[str | tuple[str, DType], str] = field(default_factory=dict)
+    """Spellings that replace the usual one, by operation or by operation and type."""
+
+    @property
+    def template(self) -> str:
+        return f"{self.name}.py.j2"
+
+
+TRITON = Dialect(
+    name="triton",
+    # Eight elements a thread at four warps, so that 16-bit buffers get 128-bit accesses too.
+    block=1024,
+    dtype="tl.{}",
+    constant="tl.full((), {0}, {dtype})",
+    cast="{0}.to({dtype})",
+    bitcast="{0}.to({dtype}, bitcast=True)",
+    where="tl.where({0}, {1}, {2})",
+    call="libdevice.{name}({args})",
+    special={
+        "abs": "tl.abs({0})",
+        "floor": "tl.floor({0})",
+        "ceil": "tl.ceil({0})",
+        "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+        "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+        "sqrt": "tl.sqrt({0})",
+        # Triton's plain float32 forms are approximate, and its root flushes subnormals.
+        ("sqrt", DType.F32): "tl.sqrt_rn({0})",
+        ("div", DType.F32): "tl.div_rn({0}, {1})",
+        ("constant", DType.BOOL): "tl.full((), {0}, tl.int1)",
+    },
+)
+
+NUMBA = Dialect(
+    name="numba",
+    block=16384,
+    dtype="simd.{}",
+    constant="simd.cast({0}, {dtype})",
+    cast="simd.cast({0}, {dtype})",
+    bitcast="simd.bitcast({0}, {dtype})",
+    where="simd.where({0}, {1}, {2})",
+    call="simd.{name}({args})",
+    nonfinite="simd.{}",
+)
+
+TORCH = Dialect(
+    name="torch",
+    block=2**18,
+    dtype="torch.{}",
+    constant="torch.full((), {0}, dtype={dtype}, device=device)",
+    cast="{0}.to({dtype})",
+    bitcast="{0}.view({dtype})",
+    where="torch.where({0}, {1}, {2})",
+    call="torch.{name}({args})",
+)
+
+IR = Dialect(
+    name="ir",
+    block=0,
+    dtype="{}",
+    constant="{0}",
+    cast="{dtype}({0})",
+    bitcast="bitcast({0}, {dtype})",
+    where="where({0}, {1}, {2})",
+    call="{name}({args})",
+)
+
+DIALECTS = {dialect.name: dialect for dialect in (TRITON, NUMBA, TORCH, IR)}

@@ -1,0 +1,164 @@
+"""The one walk over a stage: it names the values and spells the lines that templates lay out."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .dialects import Dialect
+from .ir import PER_ELEMENT, DType, Kind, Node, Op, Place, Program, Scope, Stage
+from .naming import Namespace, suggest
+
+_ATOM, _UNARY, _COMPARISON = 9, 8, 1
+_INFIX = {
+    Op.MUL: ("*", 7),
+    Op.DIV: ("/", 7),
+    Op.ADD: ("+", 6),
+    Op.SUB: ("-", 6),
+    # Python ranks these four apart. Readers do not, so a mix of them gets parentheses.
+    Op.SHL: ("<<", 3),
+    Op.SHR: (">>", 3),
+    Op.AND: ("&", 3),
+    Op.XOR: ("^", 3),
+    Op.OR: ("|", 3),
+    Op.LT: ("<", _COMPARISON),
+    Op.LE: ("<=", _COMPARISON),
+    Op.EQ: ("==", _COMPARISON),
+    Op.NE: ("!=", _COMPARISON),
+}
+_PREFIX = {Op.NEG: "-", Op.NOT: "~"}
+_LONGEST_INLINE = 56
+
+
+class Access(NamedTuple):
+    """A read into the variable `text`, or a write of the expression `text`."""
+
+    text: str
+    place: Place
+    column: int
+    dtype: str
+    address: str
+    """The variable that holds the place's address, if it has one."""
+
+
+class Line(NamedTuple):
+    target: str
+    value: str
+    node: Node
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    is_element_stage: bool
+    reads: list[Access]
+    lines: list[Line]
+    writes: list[Access]
+    position: str | None
+    """The variable for the elements' positions, if the stage needs them."""
+
+    def reading(self, *kinds: str) -> list[Access]:
+        return [access for access in self.reads if access.place.kind in kinds]
+
+    def writing(self, *kinds: str) -> list[Access]:
+        return [access for access in self.writes if access.place.kind in kinds]
+
+    @property
+    def loads(self) -> list[Access]:
+        return self.reading(*PER_ELEMENT)
+
+    @property
+    def stores(self) -> list[Access]:
+        return self.writing(*PER_ELEMENT)
+
+    @property
+    def addressed(self) -> list[Access]:
+        """One access for each place that is reached through an address."""
+        by_column = {a.column: a for a in self.reads + self.writes if a.address}
+        return [by_column[column] for column in sorted(by_column)]
+
+
+def list_stage(
+    program: Program, stage: Stage, name: str, dialect: Dialect, reserved: Iterable[str]
+) -> Listing:
+    return _Walk(program, dialect, reserved).run(stage, name)
+
+
+class _Walk:
+    def __init__(self, program: Program, dialect: Dialect, reserved: Iterable[str]) -> None:
+        self._program, self._dialect = program, dialect
+        self._namespace = Namespace(reserved)
+        self._spelled: dict[Node, tuple[str, int]] = {}
+        self._addresses: dict[Place, str] = {}
+
+    def run(self, stage: Stage, name: str) -> Listing:
+        reads = [self._access(self._bind(x), place, x) for x, place in stage.reads.items()]
+        uses = Counter([*(arg for x in stage.body for arg in x.args), *stage.writes.values()])
+        handed_on = {x for place, x in stage.writes.items() if place.kind is Kind.SLOT}
+        lines, position = [], None
+        for node in stage.body:
+            if node.op is Op.INDEX:
+                position = self._bind(node)
+                continue
+            text, _ = self._spelled[node] = self._spell(node)
+            stands_alone = node in self._program.names or node in handed_on or uses[node] > 1
+            if node.op is not Op.CONSTANT and (
+                stands_alone or len(text) > _LONGEST_INLINE or not self._dialect.block
+            ):
+                lines.append(Line(self._bind(node), text, node))
+        writes = [self._access(self._text(x), place, x) for place, x in stage.writes.items()]
+        return Listing(name, stage.scope is Scope.ELEMENT, reads, lines, writes, position)
+
+    def _bind(self, node: Node) -> str:
+        name = self._namespace.claim(suggest(node, self._program.names))
+        self._spelled[node] = name, _ATOM
+        return name
+
+    def _access(self, text: str, place: Place, node: Node) -> Access:
+        if place in self._program.addresses and place not in self._addresses:
+            self._addresses[place] = self._namespace.claim(f"{place.key or place.kind[0]}_at")
+        dtype = self._dialect.dtype.format(node.dtype)
+        column = self._program.column(place)
+        return Access(text, place, column, dtype, self._addresses.get(place, ""))
+
+    def _text(self, node: Node, binding: int = 0) -> str:
+        text, precedence = self._spelled[node]
+        return text if precedence >= binding else f"({text})"
+
+    def _spell(self, node: Node) -> tuple[str, int]:
+        dialect = self._dialect
+        name = node.attribute if node.op is Op.CALL else node.op.value
+        form = dialect.special.get((name, node.dtype)) or dialect.special.get(name)
+        if not form and node.op in _INFIX:
+            return self._infix(node)
+        if not form and node.op in _PREFIX:
+            return _PREFIX[node.op] + self._text(node.args[0], _ATOM), _UNARY
+        form = form or getattr(dialect, node.op.value)
+        binding = _ATOM if form.startswith("{0}.") else 0
+        args = [self._text(arg, binding) for arg in node.args] or [self._literal(node)]
+        dtype = dialect.dtype.format(node.dtype)
+        return form.format(*args, args=", ".join(args), name=name, dtype=dtype), _ATOM
+
+    def _infix(self, node: Node) -> tuple[str, int]:
+        symbol, precedence = _INFIX[node.op]
+        # Floats do not associate, so a right operand of the same rank keeps its parentheses.
+        bindings = (precedence, precedence + 1) if precedence > 3 else (_UNARY, _UNARY)
+        if precedence == _COMPARISON:
+            bindings = (4, 4)
+        sides = [self._text(arg, binding) for arg, binding in zip(node.args, bindings, strict=True)]
+        # Beside a typed operand, a bare literal takes that operand's type in every dialect.
+        is_literal = [arg.op is Op.CONSTANT and arg.dtype is not DType.BOOL for arg in node.args]
+        if sum(is_literal) == 1:
+            sides[is_literal[1]] = self._literal(node.args[is_literal[1]])
+        return f" {symbol} ".join(sides), precedence
+
+    def _literal(self, node: Node) -> str:
+        value = node.attribute
+        if node.dtype is DType.I32 and abs(value) > 255:
+            return f"{value:#x}"
+        if node.dtype is DType.F32 and abs(value) >= 2.0**128 - 2.0**103:
+            value *= math.inf  # torch refuses to round a literal up to infinity.
+        if math.isfinite(value):
+            return repr(value)
+        return "-" * (value < 0) + self._dialect.nonfinite.format(abs(value))

@@ -1,0 +1,88 @@
+"""What the variants in one optimizer must agree on: model reductions and model-wide state."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sympy import Basic
+
+from symstep.rules.language import RuleError, Trace
+from symstep.rules.language.errors import Location
+from symstep.rules.language.nodes import Reduction
+
+from .expressions import reduction_key
+from .ir import Kind, Node, Op, Place, Program, Scope, reachable
+from .lowering import Contribution
+
+
+class _Use(NamedTuple):
+    trace: Trace
+    location: Location
+    written: Reduction
+    portable: Reduction | None
+    """The same reduction in terms of `w` and `g`, if it reads nothing else."""
+
+
+def contributions(programs: Mapping[Trace, Program]) -> dict[Trace, tuple[Contribution, ...]]:
+    """For each variant, the model reductions of others that its tensors must take part in."""
+    uses: dict[str, list[_Use]] = {}
+    for trace, program in programs.items():
+        for key, use in _uses(trace, program).items():
+            uses.setdefault(key, []).append(use)
+    owed: dict[Trace, tuple[Contribution, ...]] = dict.fromkeys(programs, ())
+    for users in uses.values():
+        first = users[0]
+        is_portable = first.portable is not None and len({use.portable for use in users}) == 1
+        for trace in programs.keys() - {use.trace for use in users}:
+            if is_portable and first.portable is not None:
+                owed[trace] += (Contribution(first.trace.name, first.portable),)
+            elif trace.name == first.trace.name:
+                raise RuleError(
+                    f"`{first.written}` spans every group of this rule, but the settings of some "
+                    "groups leave it out. Compute it in every branch, or from `w` and `g` alone.",
+                    first.location,
+                    trace.name,
+                )
+    return owed
+
+
+def _uses(trace: Trace, program: Program) -> dict[str, _Use]:
+    live = {transfer.key for transfer in program.transfers}
+    if not live:
+        return {}
+    portable: dict[Basic, Basic] = {symbol: symbol for symbol in (trace.weight, trace.gradient)}
+    for assignment in trace.assignments:
+        if assignment.value.free_symbols <= portable.keys():
+            portable[assignment.symbol] = assignment.value.xreplace(portable)
+    start = trace.assignments[0].location
+    values = [(a.value, a.location) for a in trace.assignments]
+    uses = {}
+    for value, location in values + [(variable.initial, start) for variable in trace.state]:
+        for reduction in sorted(value.atoms(Reduction), key=lambda found: found.site):
+            if (key := reduction_key(trace.name, reduction)) in live:
+                is_portable = reduction.free_symbols <= portable.keys()
+                inlined = reduction.xreplace(portable) if is_portable else None
+                uses[key] = _Use(trace, location, reduction, inlined)
+    return uses
+
+
+class SharedState(NamedTuple):
+    """How a program advances its model-wide state."""
+
+    recipes: dict[str, Any]
+    """Equal in two programs if they do so by the same operations."""
+    hyperparameters: list[str]
+
+
+def shared_state(program: Program) -> SharedState:
+    places = {Place(Kind.SCALAR, s.key) for s in program.state if s.scope is Scope.MODEL}
+    stores = {p.key: x for stage in program.kernels for p, x in stage.writes.items() if p in places}
+    nodes = reachable(stores.values(), lambda node: node.op is Op.EXCHANGE)
+    digests: dict[Node, int] = {}
+    for node in nodes:
+        operands = () if node.op is Op.EXCHANGE else (digests[arg] for arg in node.args)
+        digests[node] = hash((node.op, repr(node.attribute), *operands))
+    loaded = [node.attribute for node in nodes if node.op is Op.LOAD]
+    return SharedState(
+        {key: digests[value] for key, value in stores.items()},
+        [place.key for place in loaded if place.kind is Kind.HYPERPARAMETER],
+    )

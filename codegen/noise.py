@@ -1,0 +1,52 @@
+"""Random bits as a hash of the seed, the step, the parameter, the buffer and the element."""
+
+import zlib
+
+from .graph import Graph
+from .ir import DType, Fact, Node, Op, Scope
+
+
+def shift_right(graph: Graph, bits: Node, places: int) -> Node:
+    """Shift 32 bits, filling with zeros."""
+    return graph.apply(Op.AND, graph.apply(Op.SHR, bits, places), 2 ** (32 - places) - 1)
+
+
+def _mix(graph: Graph, bits: Node) -> Node:
+    """A bijective 32-bit hash, with the constants of Chris Wellons's lowbias32."""
+    for places, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+        folded = graph.apply(Op.XOR, bits, shift_right(graph, bits, places))
+        bits = graph.apply(Op.MUL, folded, multiplier)
+    return bits
+
+
+def _wrap(graph: Graph, whole_number: Node) -> Node:
+    return graph.cast(graph.cast(whole_number, DType.I64), DType.I32)
+
+
+def logical_index(graph: Graph, permuted_dims: int) -> Node:
+    """The element's row-major index modulo 2**32, wherever its layout puts it in memory.
+
+    For a permuted layout it is a weighted sum of the quotients of the position by each stride.
+    The quotients come from float64 products, as no vector unit divides integers.
+    """
+    position = graph.named("position", graph.node(Op.INDEX, DType.I64, Scope.ELEMENT))
+    index = _wrap(graph, position)
+    if not permuted_dims:
+        return index
+    index = graph.apply(Op.MUL, index, _wrap(graph, graph.fact(Fact.INDEX_WEIGHT, 0)))
+    middle = graph.apply(Op.ADD, graph.cast(position, DType.F64), 0.5)
+    for dim in range(1, permuted_dims):
+        quotient = _wrap(graph, graph.apply(Op.MUL, middle, graph.fact(Fact.INVERSE_STRIDE, dim)))
+        weight = _wrap(graph, graph.fact(Fact.INDEX_WEIGHT, dim))
+        index = graph.apply(Op.ADD, index, graph.apply(Op.MUL, quotient, weight))
+    return graph.named("index", index)
+
+
+def random_bits(graph: Graph, step: Node, index: Node, stream: str) -> Node:
+    """32 bits for each element. Different streams are independent."""
+    graph.owner = "hash"
+    moment = _mix(graph, graph.apply(Op.ADD, _wrap(graph, step), zlib.crc32(stream.encode())))
+    key = _mix(graph, graph.apply(Op.XOR, moment, _wrap(graph, graph.fact(Fact.NOISE_KEY))))
+    graph.named("step_key", graph.cast(key, DType.F64))
+    spaced = graph.apply(Op.MUL, index, 0x9E3779B9)
+    return graph.named("noise", _mix(graph, graph.apply(Op.ADD, spaced, key)))

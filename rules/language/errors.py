@@ -1,0 +1,61 @@
+"""Mistakes in a rule, and where the user made them."""
+
+import difflib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+_LIBRARIES = (sys.stdlib_module_names | {"sympy", "mpmath", "numpy", "torch"}) - {"__main__"}
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class RuleError(ValueError):
+    """A rule cannot be compiled as written. The message gives the place and the way out."""
+
+    def __init__(self, problem: str, location: Location | None = None, rule: str = "") -> None:
+        super().__init__(problem, location, rule)
+        self.problem, self.location, self.rule = problem, location, rule
+
+    def __str__(self) -> str:
+        place = [str(self.location)] if self.location else []
+        place += [f"rule {self.rule!r}"] if self.rule else []
+        return f"{', '.join(place)}: {self.problem}" if place else self.problem
+
+
+def is_user_frame(frame: FrameType) -> bool:
+    """Whether a frame runs a rule's own code rather than a library's or this language's."""
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] not in _LIBRARIES and not module.startswith(f"{__package__}.")
+
+
+def callers() -> Iterator[FrameType]:
+    """The current call stack, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def here() -> Location:
+    """The user's line that is running now."""
+    frame = next(filter(is_user_frame, callers()))
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def raised_at(error: BaseException) -> Location | None:
+    """The last of the user's lines on the way to an exception."""
+    steps = traceback.walk_tb(error.__traceback__)
+    places = [Location(f.f_code.co_filename, line) for f, line in steps if is_user_frame(f)]
+    return places[-1] if places else None
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the nearest known word, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean `{prefix}{close[0]}`?" if close else ""

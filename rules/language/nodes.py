@@ -1,0 +1,109 @@
+"""The SymPy functions that the language adds, and the list of all that a rule may use."""
+
+from typing import Any
+
+import sympy
+from sympy import Basic, Expr, Function
+from sympy.codegen import cfunctions
+from sympy.core.relational import Relational
+from sympy.core.symbol import Str
+from sympy.functions.elementary.piecewise import ExprCondPair
+from sympy.logic import boolalg
+
+from .errors import RuleError
+
+
+class _Real(Function):
+    is_commutative = True
+
+    def _eval_is_real(self) -> bool:
+        return True
+
+
+class Reduction(_Real):
+    """Arguments: the operand, what is reduced over, and the call site of a model reduction.
+
+    The site tells the runtime which reductions are the same one in two variants of a rule.
+    """
+
+    @property
+    def operand(self) -> Expr:
+        return self.args[0]
+
+    @property
+    def spans_model(self) -> bool:
+        return self.args[1] == Str("model")
+
+    @property
+    def site(self) -> str:
+        return self.args[2].name
+
+    def _sympystr(self, printer: Any) -> str:
+        over = ", over='model'" if self.spans_model else ""
+        return f"{type(self).__name__.lower()}({printer._print(self.operand)}{over})"
+
+
+class Total(Reduction): ...
+
+
+class Mean(Reduction): ...
+
+
+class Norm(Reduction): ...
+
+
+class Rms(Reduction): ...
+
+
+class Amax(Reduction): ...
+
+
+class Amin(Reduction): ...
+
+
+class Numel(_Real):
+    def _sympystr(self, printer: Any) -> str:
+        return f"numel({printer._print(self.args[0])})"
+
+
+class Size(_Real):
+    def _sympystr(self, printer: Any) -> str:
+        return f"size({printer._print(self.args[0])}, {self.args[1]})"
+
+
+_FUNCTION_NAMES = """
+    Abs sign floor ceiling frac Mod Min Max Heaviside exp log erf erfc
+    sin cos tan cot sec csc sinc asin acos atan acot asec acsc atan2
+    sinh cosh tanh coth sech csch asinh acosh atanh acoth asech acsch
+"""
+FUNCTIONS: tuple[type, ...] = (
+    *(getattr(sympy, name) for name in _FUNCTION_NAMES.split()),
+    *(getattr(cfunctions, name) for name in ("expm1", "log1p", "exp2", "log2", "log10", "hypot")),
+)
+"""SymPy's named functions that a rule may call."""
+
+# SymPy brings in re, im, arg and conjugate by itself where it cannot prove that a root is real.
+_STRUCTURE = (
+    *(sympy.Add, sympy.Mul, sympy.Pow, sympy.Piecewise, ExprCondPair, sympy.UnevaluatedExpr),
+    *(sympy.re, sympy.im, sympy.arg, sympy.conjugate),
+    *(Relational, boolalg.And, boolalg.Or, boolalg.Not, boolalg.Xor, boolalg.ITE),
+    *(boolalg.BooleanAtom, sympy.Symbol, sympy.Number, sympy.NumberSymbol, Str),
+    *(Reduction, Numel, Size),
+)
+
+
+def check_vocabulary(expression: Basic) -> None:
+    """Raise unless every part of the expression can be compiled."""
+    for part in sympy.preorder_traversal(expression):
+        if part is sympy.nan or part is sympy.zoo or part is sympy.I:
+            raise RuleError(
+                f"`{expression}` is not a real number. Look for a division by zero, or a root or "
+                "logarithm of a negative constant."
+            )
+        if isinstance(part, sympy.Derivative | sympy.Integral | sympy.Sum | sympy.Product):
+            raise RuleError(f"`{part}` is unevaluated. Call `.doit()`, or write it out.")
+        if not isinstance(part, FUNCTIONS + _STRUCTURE):
+            raise RuleError(
+                f"unknown function `{type(part).__name__}`. Write it with arithmetic, `sqrt`, "
+                f"`where`, reductions and: {', '.join(f.__name__ for f in FUNCTIONS)}."
+            )

@@ -1,0 +1,151 @@
+"""`Rule`: a function of symbols, its keywords, and the variants traced from it."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+from sympy import Eq
+
+from .bare import BareEquations
+from .errors import Location, RuleError, here
+from .hyperparameters import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
+from .trace import Trace
+from .tracer import Tracer, is_nonzero
+
+RESERVED = ("params", "rule", "backend", "flatten", "seed", "state_format", "weight_format")
+"""Keywords that belong to the optimizer."""
+
+
+class Rule:
+    """An optimizer as equations. Make one with `@rule`, or from bare equations:
+
+    >>> from sympy import Eq, symbols
+    >>> w, g, m, lr, mu = symbols("w g m lr mu")
+    >>> Rule("momentum", [Eq(m, mu * m + g), Eq(w, w - lr * m)], lr=0.01, mu=0.9)
+    <Rule momentum(lr=0.01, mu=0.9)>
+
+    The equations are assignments, read in order. `initial` maps state to its starting value.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        equations: Sequence[Eq],
+        /,
+        *,
+        initial: Mapping[Any, Any] | None = None,
+        **defaults: Any,
+    ) -> None:
+        location = here()
+        function = BareEquations(tuple(equations), dict(initial or {}), location)
+        keywords = [Keyword.declare(key, default) for key, default in defaults.items()]
+        self._define(name, function, keywords, location, "")
+        self.trace()
+
+    @classmethod
+    def from_function(
+        cls,
+        name: str,
+        function: Callable[..., Any],
+        keywords: Sequence[Keyword],
+        location: Location,
+        doc: str,
+    ) -> "Rule":
+        self = cls.__new__(cls)
+        self._define(name, function, keywords, location, doc)
+        return self
+
+    def _define(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        keywords: Sequence[Keyword],
+        location: Location,
+        doc: str,
+    ) -> None:
+        self.name, self.function, self.location, self.__doc__ = name, function, location, doc
+        self.keywords = {keyword.name: keyword for keyword in keywords}
+        self._variants: dict[tuple[Any, ...], list[Trace]] = {}
+        for taken in self.keywords.keys() & RESERVED:
+            raise RuleError(f"`{taken}` is a keyword of the optimizer. Rename it.", location, name)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {k.name: k.default for k in self.keywords.values() if k.default is not REQUIRED}
+
+    @property
+    def equations(self) -> list[Eq]:
+        """The equations at the default settings, in order. The last gives the new weight."""
+        return self.trace().equations
+
+    def trace(self, rank: int = 2, /, **values: Any) -> Trace:
+        """The variant for these settings. A keyword with no default is taken to be a number."""
+        refuse_unknown(values, self.keywords, self.name)
+        values = dict.fromkeys(self.keywords, 1.0) | self.defaults | values
+        return self.variant(self.bind(values), rank)
+
+    def bind(self, values: Mapping[str, Any]) -> Binding:
+        """Check the type of each keyword's value. Other keys are ignored."""
+        numbers: list[Any] = []
+        try:
+            form = tuple([k.read(values[k.name], numbers) for k in self.keywords.values()])
+        except KeyError as missing:
+            raise TypeError(f"Rule {self.name!r} needs a value for {missing}.") from None
+        return Binding(form, numbers)
+
+    def variant(self, binding: Binding, rank: int) -> Trace:
+        """Find the trace whose options and questions agree with the binding, or make it."""
+        known = self._variants.setdefault(binding.form, [])
+        for trace in known:
+            if trace.rank in (None, rank) and all(
+                is_nonzero(question, trace.hyperparameters, binding.numbers) == answer
+                for question, answer in trace.answers.items()
+            ):
+                return trace
+        tracer = Tracer(self.name, list(self.keywords.values()), binding, rank)
+        known.append(trace := tracer.run(self.function, self.location))
+        return trace
+
+    def __call__(self, w: Any, g: Any, s: Any, /, **values: Any) -> Any:
+        """Use this rule inside another."""
+        refuse_unknown(values, self.keywords, self.name)
+        return self.function(w, g, s, **(self.defaults | values))
+
+    def __repr__(self) -> str:
+        defaults = self.defaults
+        shown = (f"{k}={defaults[k]!r}" if k in defaults else k for k in self.keywords)
+        return f"<Rule {self.name}({', '.join(shown)})>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Rule":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = getattr(self.function, "__module__", None) or ""
+        if module.startswith("symstep.") and vars(sys.modules[module]).get(self.name) is self:
+            return pkgutil.resolve_name, (f"{module}:{self.name}",)
+        # By value, since no other process can import a function from a notebook or a closure.
+        parts = self.name, self.function, list(self.keywords.values()), self.location, self.__doc__
+        return _restore, (cloudpickle.dumps(parts),)
+
+
+def _restore(pickled: bytes) -> Rule:
+    return Rule.from_function(*cloudpickle.loads(pickled))
+
+
+def rule(function: Callable[..., Any]) -> Rule:
+    """Turn `def name(w, g, s, *, ...)` into a `Rule`. Mistakes are reported here and now."""
+    code = inspect.unwrap(function).__code__
+    location = Location(code.co_filename, code.co_firstlineno)
+    try:
+        keywords = keywords_of(function)
+    except RuleError as error:
+        raise RuleError(error.problem, location, function.__name__) from None
+    doc = inspect.getdoc(function) or ""
+    made = Rule.from_function(function.__name__, function, keywords, location, doc)
+    # The tests trace the catalogue, so that importing it need not.
+    if not (function.__module__ or "").startswith("symstep."):
+        made.trace()
+    return made

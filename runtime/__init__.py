@@ -1,0 +1,1 @@
+"""The runtime: kernel cache, flat buffers, launchers and the optimizer."""

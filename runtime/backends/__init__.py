@@ -1,0 +1,43 @@
+"""Launchers: each runs a program's kernels over a bucket."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..bucket import Bucket
+
+BACKENDS = ("auto", "triton", "numba", "torch")
+
+
+class Launcher(Protocol):
+    def __init__(self, bucket: Bucket) -> None:
+        """Compile, so that nothing is left to fail in the middle of a step."""
+
+    def launch(self, kernel: int, gradients: Sequence[Tensor | None]) -> None:
+        """Run one of `program.kernels`. The gradients are those whose addresses the bucket has."""
+
+
+def choose(backend: str, device: torch.device) -> str:
+    """The back end for tensors on a device."""
+    if backend == "auto":
+        has_triton = device.type == "cuda" and find_spec("triton")
+        return "numba" if device.type == "cpu" else "triton" if has_triton else "torch"
+    if backend == "numba" and device.type != "cpu":
+        raise ValueError(f"The numba back end steps CPU tensors, not tensors on {device}.")
+    if backend == "triton":
+        from ..triton_library import INTERPRETING
+
+        if device.type != ("cpu" if INTERPRETING else "cuda"):
+            raise ValueError(
+                f"The triton back end cannot step tensors on {device} here. It steps GPU tensors, "
+                "or CPU tensors if TRITON_INTERPRET=1 is set before Triton is imported."
+            )
+    return backend
+
+
+def launcher_for(backend: str) -> type[Launcher]:
+    return import_module(f"{__name__}.{backend}_launcher").Launcher

@@ -1,0 +1,69 @@
+"""Order the launches of several buckets so that they meet at each model reduction."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from symstep.codegen.ir import Exchange, Fold, Stage, Transfer
+from symstep.rules.language import RuleError
+
+from .bucket import Bucket
+
+
+@dataclass(frozen=True, eq=False)
+class Combine:
+    """Finish one model reduction: fold a slot of every tensor, and hand each the result."""
+
+    fold: Fold
+    sources: list[Tensor]
+    targets: list[Tensor]
+
+    def __call__(self) -> None:
+        home = self.sources[0].device
+        values = self.sources[0]
+        if len(self.sources) > 1:
+            values = torch.cat([source.to(home) for source in self.sources])
+        result = values.sum() if self.fold is Fold.SUM else values.amax()
+        for target in self.targets:
+            target.copy_(result)
+
+
+def interleave(buckets: Sequence[Bucket]) -> list[tuple[int, int] | Combine]:
+    """The work of one step: pairs of a bucket and one of its kernels, and combines."""
+    expected = Counter(t.key for bucket in buckets for t in bucket.program.transfers)
+    posted: dict[str, dict[tuple[int, Transfer], None]] = {key: {} for key in expected}
+    queues = [deque(bucket.program.stages) for bucket in buckets]
+    launched = [0] * len(buckets)
+    work: list[tuple[int, int] | Combine] = []
+    while any(queues):
+        before = sum(map(len, queues)) + len(posted)
+        for number, queue in enumerate(queues):
+            while queue and not _waits(queue[0], number, posted):
+                if isinstance(queue.popleft(), Stage):
+                    work.append((number, launched[number]))
+                    launched[number] += 1
+        for key in [key for key, parts in posted.items() if len(parts) == expected[key]]:
+            parts = list(posted.pop(key))
+            sources = {number: buckets[number].slot(t.source) for number, t in parts}
+            targets = [buckets[number].slot(t.target) for number, t in parts]
+            work.append(Combine(parts[0][1].fold, list(sources.values()), targets))
+        if before == sum(map(len, queues)) + len(posted):
+            raise RuleError(
+                "the parameter groups need their model reductions in opposite orders. Compute "
+                "them in one order in every branch."
+            )
+    return work
+
+
+def _waits(
+    stage: Stage | Exchange, number: int, posted: dict[str, dict[tuple[int, Transfer], None]]
+) -> bool:
+    """Post a bucket's share of each open reduction, and say whether there was one."""
+    transfers = stage.transfers if isinstance(stage, Exchange) else ()
+    unfinished = [transfer for transfer in transfers if transfer.key in posted]
+    for transfer in unfinished:
+        posted[transfer.key][number, transfer] = None
+    return bool(unfinished)

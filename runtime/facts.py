@@ -1,0 +1,36 @@
+"""What the host tells a kernel about each tensor."""
+
+import zlib
+
+from symstep.codegen.ir import Fact
+from symstep.rules.language import RuleError
+
+from . import layout
+from .groups import Member
+
+
+def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
+    param = member.param
+    match fact:
+        case Fact.ACTIVE:
+            return 0.0
+        case Fact.NUMEL:
+            return param.numel()
+        case Fact.SIZE if -param.ndim <= argument < param.ndim:
+            return param.shape[argument]
+        case Fact.SIZE:
+            raise RuleError(
+                f"`size` asks for axis {argument}, but {member.label()} has the shape "
+                f"{list(param.shape)}. Branch on `w.ndim` first.",
+                member.trace.assignments[0].location,
+                member.trace.name,
+            )
+        case Fact.NOISE_KEY:
+            return zlib.crc32(f"{seed} {member.position}".encode()) - 2**31
+    dims = layout.memory_order(param) or []
+    _, stride, logical_stride = dims[argument]
+    if fact is Fact.INVERSE_STRIDE:
+        return 1 / stride
+    # The quotient by this stride also counts in the quotient by the one inside it.
+    inner_size, _, inner_logical_stride = dims[argument - 1] if argument else (0, 0, 0)
+    return logical_stride - inner_size * inner_logical_stride

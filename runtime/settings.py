@@ -1,0 +1,69 @@
+"""Follow the groups' values from step to step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from operator import call, itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from symstep.rules.language import Rule, Trace
+
+from .groups import SETTINGS, Group, Member
+from .watch import same_objects
+
+_settings_of = itemgetter(*SETTINGS)
+
+
+class Settings:
+    """`numbers` has each group's hyperparameters: floats, and tensors on an accelerator."""
+
+    def __init__(
+        self, groups: Sequence[Group], rules: Mapping[str, Rule], members: Sequence[Member]
+    ) -> None:
+        self._rules = rules
+        self._fixed = list(map(_settings_of, groups))
+        self._readers = [itemgetter(*SETTINGS, *rules[group["rule"]].keywords) for group in groups]
+        self._traces: list[dict[int, Trace]] = [{} for _ in groups]
+        for member in members:
+            self._traces[member.group][member.param.ndim] = member.trace
+        self._values: list[Any] = []
+        self.numbers: list[list[Any]] = []
+
+    def refresh(self, groups: Sequence[Group]) -> bool:
+        """Bring `numbers` up to date, as a new list if any changed. False if other kernels are due."""
+        try:
+            values = list(chain.from_iterable(map(call, self._readers, groups)))
+        except KeyError:
+            return False
+        if same_objects(values, self._values):
+            return True
+        if list(map(_settings_of, groups)) != self._fixed:
+            return False
+        numbers = []
+        for group, traces in zip(groups, self._traces, strict=True):
+            rule = self._rules[group["rule"]]
+            binding = rule.bind(group)
+            if any(rule.variant(binding, rank) is not trace for rank, trace in traces.items()):
+                return False
+            numbers.append([x if type(x) is float else _read(x) for x in binding.numbers])
+        self.numbers = numbers
+        self._values = [] if any(map(_can_change_in_place, values)) else values
+        return True
+
+
+def _read(tensor: Tensor) -> Any:
+    if not tensor.is_cpu:
+        return tensor
+    if math.isnan(value := float(tensor.item())):
+        raise ValueError("A hyperparameter given as a tensor is NaN.")
+    return value
+
+
+def _can_change_in_place(value: Any) -> bool:
+    if type(value) is tuple:
+        return any(map(_can_change_in_place, value))
+    if isinstance(value, Tensor):
+        return value.is_cpu
+    return not isinstance(value, float | int | str | None)

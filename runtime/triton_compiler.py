@@ -1,0 +1,92 @@
+"""Compile a program's Triton kernels for a target. This needs no GPU."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache as once
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from symstep.codegen.ir import TABLES, DType, Program, Scope
+from symstep.codegen.source import render
+
+from . import cache, triton_library
+
+SIGNATURE = {name: {DType.I64: "*i64", DType.F64: "*fp64"}[dtype] for name, dtype in TABLES.items()}
+
+# A tensor stage reads and then rewrites scalars, which is free of races only within one warp.
+_WARPS = {Scope.TENSOR: 1, Scope.ELEMENT: 4}
+# Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_HELPERS = cache.digest([Path(triton_library.__file__), Path(__file__)])
+
+
+def target_named(arch: str) -> GPUTarget:
+    if re.fullmatch(r"sm_(80|86|87|89|90|1[0-2]\d)", arch):
+        return GPUTarget("cuda", int(arch[3:]), 32)
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
+        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    raise ValueError(f"Name an architecture from sm_80 on, or one such as gfx942, not {arch!r}.")
+
+
+def current_target() -> GPUTarget:
+    _start_driver()
+    return triton.runtime.driver.active.get_current_target()
+
+
+def compile_program(program: Program, target: GPUTarget, device: Any = None) -> list[Any]:
+    """One compiled kernel for each stage, loaded onto the current device if one is named."""
+    if triton_library.INTERPRETING:
+        raise ValueError("Triton cannot compile for a GPU while TRITON_INTERPRET is set.")
+    source = render(program, "triton")
+
+    def build(module: ModuleType, folder: Path | None) -> list[Any]:
+        kernels = []
+        with _binaries_in(folder):
+            for name, stage in zip(source.kernels, program.kernels, strict=True):
+                options = {"num_warps": _WARPS[stage.scope], **_OPTIONS}
+                function = ASTSource(getattr(module, name), SIGNATURE)
+                kernels.append(triton.compile(function, target, options))
+                if device is not None:
+                    kernels[-1][1, 1, 1]  # Builds the launcher now, not in the middle of a step.
+        return kernels
+
+    return cache.load(_key(source.text, repr(target)), build, device)
+
+
+def interpret_program(program: Program) -> list[Any]:
+    source = render(program, "triton")
+    module = cache.load(_key(source.text, "interpreter"), lambda module, folder: module)
+    return [getattr(module, name) for name in source.kernels]
+
+
+def _key(source: str, target: str) -> cache.Key:
+    return cache.Key(source, _HELPERS, f"triton {triton.__version__}", target)
+
+
+@once
+def _start_driver() -> None:
+    """Triton compiles a helper on first use, which needs a folder even if home is read-only."""
+
+    def start(module: ModuleType, folder: Path | None) -> None:
+        with _binaries_in(folder):
+            triton.runtime.driver.active.get_current_target()
+
+    cache.load(_key("", "driver"), start)
+
+
+@contextmanager
+def _binaries_in(folder: Path | None) -> Iterator[None]:
+    with triton.knobs.cache.scope():
+        if folder:
+            triton.knobs.cache.dir = str(folder)
+            yield
+        else:
+            with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+                yield

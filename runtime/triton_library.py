@@ -1,0 +1,81 @@
+"""All that a generated Triton kernel imports."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+__all__ = ["block_at", "finish_max", "finish_sum", "libdevice", "partial_max", "partial_sum"]
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+_CHUNK = tl.constexpr(512)
+
+
+class _InterpretedLibdevice:
+    """The interpreter has no libdevice, and torch has the same functions by the same names."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def apply(*args: tl.tensor) -> tl.tensor:
+            import torch
+
+            values = getattr(torch, name)(*(torch.tensor(x.handle.data, device="cpu") for x in args))
+            like = max(args, key=lambda x: len(x.shape))
+            return tl.tensor(type(like.handle)(values.numpy(), like.dtype), like.type)
+
+        return apply
+
+
+if INTERPRETING:
+    libdevice: Any = _InterpretedLibdevice()
+else:
+    from triton.language.extra import libdevice  # type: ignore[no-redef]
+
+
+@triton.jit
+def block_at(address: tl.tensor, dtype: tl.constexpr, start: tl.tensor, mask: tl.tensor):  # type: ignore[no-untyped-def]
+    """A pointer to a block. The caller passes no mask only if the address is 16-byte aligned."""
+    pointer = address.to(tl.pointer_type(dtype)) + start
+    if mask is None:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def partial_sum(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if mask is not None:
+        values = tl.where(mask, values, 0.0)
+    return tl.sum(values, 0)
+
+
+@triton.jit
+def partial_max(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`tl.max` drops NaN, so NaN is looked for apart."""
+    if mask is not None:
+        values = tl.where(mask, values, float("-inf"))
+    has_nan = tl.max((values != values).to(tl.int32), 0) > 0
+    return tl.where(has_nan, float("nan"), tl.max(values, 0)).to(tl.float64)
+
+
+@triton.jit
+def finish_sum(partials: tl.tensor, width: tl.constexpr, at: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Add one tensor's partial sums, in a fixed order."""
+    running = tl.full((_CHUNK,), 0.0, tl.float64)
+    while at < end:
+        blocks = at + tl.arange(0, _CHUNK)
+        running += tl.load(partials + blocks * width, blocks < end, 0.0)
+        at += _CHUNK
+    return partial_sum(running, None)
+
+
+@triton.jit
+def finish_max(partials: tl.tensor, width: tl.constexpr, at: tl.tensor, end: tl.tensor) -> tl.tensor:
+    running = tl.full((_CHUNK,), float("-inf"), tl.float64)
+    while at < end:
+        blocks = at + tl.arange(0, _CHUNK)
+        values = tl.load(partials + blocks * width, blocks < end, float("-inf"))
+        running = tl.maximum(running, values, tl.PropagateNan.ALL)
+        at += _CHUNK
+    return partial_max(running, None)
