@@ -156,7 +156,9 @@ class Translator:
         summand = graph.cast(x, self._sum_dtype) if x.scope is Scope.ELEMENT else x
         is_root = isinstance(e, nodes.Norm | nodes.Rms)
         # Squaring after widening keeps the norm of 1e-30 and of 1e30 in range.
-        result = self._fold(Fold.SUM, graph.apply(Op.MUL, summand, summand) if is_root else summand, site)
+        result = self._fold(
+            Fold.SUM, graph.apply(Op.MUL, summand, summand) if is_root else summand, site
+        )
         if isinstance(e, nodes.Mean | nodes.Rms):
             count = self._fold(Fold.SUM, self._extent(x, Fact.NUMEL), site and f"{site} count")
             result = graph.apply(Op.DIV, result, count)

@@ -166,8 +166,8 @@ class Stage:
 class Transfer(NamedTuple):
     key: str
     fold: Fold
-    source: Place
-    target: Place
+    slot: Place
+    """Holds the tensor's share before, and the model's result after."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,13 +51,11 @@ class _Scheduler:
         return Place(Kind.SLOT, self._slot_count - 1)
 
     def _exchange(self, cuts: list[Node]) -> None:
-        transfers = []
-        for cut in cuts:
-            fold, key = cut.attribute
-            transfers.append(Transfer(key, fold, self._new_slot(), self._new_slot()))
-        self._tensor_stage({t.source: cut.args[0] for t, cut in zip(transfers, cuts, strict=True)})
+        slots = {cut: self._new_slot() for cut in cuts}
+        self._tensor_stage({slot: cut.args[0] for cut, slot in slots.items()})
+        transfers = (Transfer(cut.attribute[1], cut.attribute[0], s) for cut, s in slots.items())
         self._stages.append(Exchange(tuple(transfers)))
-        self._saved |= {cut: t.target for t, cut in zip(transfers, cuts, strict=True)}
+        self._saved |= slots
 
     def _stream(self, reductions: list[Node], blocked: set[Node]) -> None:
         """One pass over the elements, after the tensor stage that makes its scalars."""

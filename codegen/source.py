@@ -60,7 +60,7 @@ def _template(name: str) -> tuple[jinja2.Template, frozenset[str]]:
     environment.filters["comment"] = _comment
     text = (files(__package__) / "templates" / name).read_text(encoding="utf-8")
     code = re.sub(r'\{\{.*?\}\}|\{%.*?%\}|#.*|""".*?"""', " ", text)
-    words = frozenset(re.findall(r"(?<![.\w])[A-Za-z]\w*", code)) 
+    words = frozenset(re.findall(r"(?<![.\w])[A-Za-z]\w*", code))
     words |= {"float", *(f"{half}_{fold}" for half in ("partial", "finish") for fold in Fold)}
     return environment.get_template(name), words
 

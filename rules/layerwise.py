@@ -2,9 +2,9 @@
 
 from sympy import Expr
 
-from .moments import adam_direction
-from .language import Decay, Descent, Hyper, NonNegative, State, descend, norm, rule, where
 from .descent import with_momentum
+from .language import Decay, Descent, Hyper, NonNegative, State, descend, norm, rule, where
+from .moments import adam_direction
 
 
 @rule

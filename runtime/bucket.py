@@ -29,7 +29,9 @@ class Bucket:
         self.active = np.zeros(len(members), dtype=bool)
         self.block_count = 0
         self.block_sizes = np.zeros(0, dtype=np.int64)
-        self._groups, self._group_of_row = np.unique([m.group for m in members], return_inverse=True)
+        self._groups, self._group_of_row = np.unique(
+            [m.group for m in members], return_inverse=True
+        )
         self._device_inputs: list[tuple[int, Tensor, Tensor, list[Tensor]]] = []
 
         numels = np.array([member.param.numel() for member in members], dtype=np.int64)

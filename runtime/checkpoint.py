@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
 from typing import Any
 
 from symstep.rules.language import Rule
@@ -23,8 +22,6 @@ def plain(value: Any) -> Any:
         return type(value)(map(plain, value))
     if type(value).__module__ == "numpy":
         return value.tolist()
-    if isinstance(value, Real) and type(value) not in (bool, int, float):
-        return int(value) if isinstance(value, Integral) else float(value)
     return value
 
 
@@ -93,7 +90,8 @@ def _check_keys(entry: Entry, member: Member, rule: Rule, is_foreign: bool) -> N
         problem = f"it also has {sorted(extra)}"
     if problem:
         raise ValueError(
-            f"The checkpoint's state for {member.label()} does not fit rule {rule.name!r}: {problem}."
+            f"The checkpoint's state for {member.label()} does not fit rule {rule.name!r}: "
+            f"{problem}."
         )
 
 

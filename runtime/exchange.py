@@ -47,8 +47,8 @@ def interleave(buckets: Sequence[Bucket]) -> list[tuple[int, int] | Combine]:
                     launched[number] += 1
         for key in [key for key, parts in posted.items() if len(parts) == expected[key]]:
             parts = list(posted.pop(key))
-            sources = {number: buckets[number].slot(t.source) for number, t in parts}
-            targets = [buckets[number].slot(t.target) for number, t in parts]
+            sources = {number: buckets[number].slot(t.slot) for number, t in parts}
+            targets = [buckets[number].slot(t.slot) for number, t in parts]
             work.append(Combine(parts[0][1].fold, list(sources.values()), targets))
         if before == sum(map(len, queues)) + len(posted):
             raise RuleError(

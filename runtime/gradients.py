@@ -23,7 +23,7 @@ class Gradients:
         self._present: list[bool] | None = None
         self._guard: Any = None
         self._relaid: list[int] = []
-        self._last_addresses: list[int] | None = None
+        self._last_addresses: Any = None
         self.active = np.zeros(len(members), dtype=bool)
         self.addresses = np.zeros(len(members), dtype=np.int64)
         self.stepped: list[Tensor] = []
@@ -39,14 +39,12 @@ class Gradients:
             for row in self._relaid:
                 grads[row] = _laid_like(grads[row], self._params[row])
             found = list(compress(grads, present))
-        addresses = list(map(address_of, found))
-        if addresses == self._last_addresses:
+        addresses = np.fromiter(map(address_of, found), np.int64, len(found))
+        if np.array_equal(addresses, self._last_addresses):
             return grads, False
-        self.addresses[self.active] = addresses
-        for row in np.flatnonzero(self.active & (self.addresses == 0)):
-            if self._params[row].numel():
-                raise ValueError(f"The gradient of {self._members[row].label()} has been freed.")
-        self._last_addresses = addresses
+        if not addresses.all() and any(found[n].numel() for n in np.flatnonzero(addresses == 0)):
+            raise ValueError("The memory of a gradient has been freed.")
+        self.addresses[self.active] = self._last_addresses = addresses
         return grads, True
 
     def _check(self, grads: list[Any]) -> bool:

@@ -34,7 +34,7 @@ def bind(group: Group, rules: Mapping[str, Rule]) -> Binding:
 
 
 def check_new(group: Group, rules: Mapping[str, Rule]) -> None:
-    """Check ranges and spelling too. Schedulers may leave the ranges later, as they may in torch."""
+    """Check ranges and spelling too. As in torch, a scheduler may leave the ranges later."""
     bind(group, rules)
     keywords = rules[group["rule"]].keywords
     for keyword in keywords.values():
@@ -46,7 +46,9 @@ def check_new(group: Group, rules: Mapping[str, Rule]) -> None:
     for key in group.keys() - others - {*SETTINGS, "params"}:
         similar = [name for name in keywords if abs(len(name) - len(str(key))) <= 1]
         for meant in difflib.get_close_matches(str(key), similar, n=1, cutoff=0.85):
-            raise TypeError(f"A parameter group has the unknown key `{key}`. Did you mean `{meant}`?")
+            raise TypeError(
+                f"A parameter group has the unknown key `{key}`. Did you mean `{meant}`?"
+            )
 
 
 def label(groups: Sequence[Group], group: int, index: int) -> str:

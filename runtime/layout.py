@@ -60,6 +60,8 @@ def check_gradient(grad: Tensor, param: Tensor, label: Callable[[], str]) -> Non
             f"is {list(grad.shape)} on {grad.device}, but the parameter is {list(param.shape)} "
             f"on {param.device}"
         )
+    if not problem and grad.numel() and not (grad._is_zerotensor() or grad.data_ptr()):
+        problem = "has had its memory freed"
     if problem:
         raise ValueError(f"The gradient of {label()} {problem}.")
 

@@ -19,4 +19,5 @@ parallel_for.restype = ctypes.c_int32
 
 
 def address_of(symbol: str) -> int | None:
-    return ctypes.cast(getattr(_library, symbol, None), ctypes.c_void_p).value
+    function = getattr(_library, symbol, None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value

@@ -73,7 +73,9 @@ class Optimizer(torch.optim.Optimizer):
         inherited = self.defaults
         if name != self._rule_name:
             keywords = rules[name].keywords
-            inherited = rules[name].defaults | {k: v for k, v in self._given.items() if k in keywords}
+            inherited = rules[name].defaults | {
+                k: v for k, v in self._given.items() if k in keywords
+            }
         group = {"params": None} | inherited | self._settings | param_group | {"rule": name}
         groups.check_new(group, rules)
         super().add_param_group(group)
@@ -99,7 +101,7 @@ class Optimizer(torch.optim.Optimizer):
         """Tensors and built-in types only. As in torch, the tensors are the live ones."""
         if not (self._plan and self._plan.fits(self.param_groups, self.state)):
             self._keep_state_for(groups.members_of(self.param_groups, self._rules, self.state))
-        with self.register_state_dict_post_hook(type(self)._export, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, d: self._export(d), prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -132,7 +134,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         self._plan = None
 
-    @torch._disable_dynamo
+    @torch.compiler.disable
     def _step(self) -> None:
         if not (self._plan and self._plan.step(self.param_groups, self.state)):
             self._plan = None

@@ -1,4 +1,4 @@
-"""A plan: the buckets and launches of a step, valid until the model or the rule's variant changes."""
+"""A plan: the buckets and launches of a step, valid until a tensor or a variant changes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

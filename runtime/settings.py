@@ -32,7 +32,7 @@ class Settings:
         self.numbers: list[list[Any]] = []
 
     def refresh(self, groups: Sequence[Group]) -> bool:
-        """Bring `numbers` up to date, as a new list if any changed. False if other kernels are due."""
+        """Make `numbers` a new list if any changed. Return False if other kernels are due."""
         try:
             values = list(chain.from_iterable(map(call, self._readers, groups)))
         except KeyError:

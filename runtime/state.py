@@ -113,7 +113,8 @@ def _check_fits(value: Any, spec: StateSpec, member: Member) -> None:
 def _is_usable(value: Any, request: flat.Request, param: Tensor) -> bool:
     return (
         isinstance(value, Tensor)
-        and (value.dtype, value.device, value.shape) == (request.dtype, request.device, request.shape)
+        and (value.dtype, value.device, value.shape)
+        == (request.dtype, request.device, request.shape)
         and not (layout.why_unsupported(value) or value.is_inference())
         and (layout.lies_like(value, param) if request.shape else layout.holds_its_values(value))
     )

@@ -21,7 +21,9 @@ class _InterpretedLibdevice:
         def apply(*args: tl.tensor) -> tl.tensor:
             import torch
 
-            values = getattr(torch, name)(*(torch.tensor(x.handle.data, device="cpu") for x in args))
+            values = getattr(torch, name)(
+                *(torch.tensor(x.handle.data, device="cpu") for x in args)
+            )
             like = max(args, key=lambda x: len(x.shape))
             return tl.tensor(type(like.handle)(values.numpy(), like.dtype), like.type)
 
@@ -60,7 +62,9 @@ def partial_max(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish_sum(partials: tl.tensor, width: tl.constexpr, at: tl.tensor, end: tl.tensor) -> tl.tensor:
+def finish_sum(
+    partials: tl.tensor, width: tl.constexpr, at: tl.tensor, end: tl.tensor
+) -> tl.tensor:
     """Add one tensor's partial sums, in a fixed order."""
     running = tl.full((_CHUNK,), 0.0, tl.float64)
     while at < end:
@@ -71,7 +75,9 @@ def finish_sum(partials: tl.tensor, width: tl.constexpr, at: tl.tensor, end: tl.
 
 
 @triton.jit
-def finish_max(partials: tl.tensor, width: tl.constexpr, at: tl.tensor, end: tl.tensor) -> tl.tensor:
+def finish_max(
+    partials: tl.tensor, width: tl.constexpr, at: tl.tensor, end: tl.tensor
+) -> tl.tensor:
     running = tl.full((_CHUNK,), float("-inf"), tl.float64)
     while at < end:
         blocks = at + tl.arange(0, _CHUNK)

@@ -17,7 +17,9 @@ from ..bucket import Bucket
 
 _HELPERS = cache.digest(Path(simd.__file__).parent.glob("*.py"))
 _TOOLS = f"numba {numba.__version__}, llvmlite {llvmlite.__version__}, torch {torch.__version__}"
-_TARGET = f"{llvmlite.binding.get_host_cpu_name()} {llvmlite.binding.get_host_cpu_features().flatten()}"
+_TARGET = (
+    f"{llvmlite.binding.get_host_cpu_name()} {llvmlite.binding.get_host_cpu_features().flatten()}"
+)
 
 # Threads split the work by shares of equal cost, counted in elements.
 _SHARE_COST = 16384

@@ -21,7 +21,9 @@ class Launcher:
         else:
             with cuda.current(bucket.device):
                 target = triton_compiler.current_target()
-                self._kernels = triton_compiler.compile_program(bucket.program, target, bucket.device)
+                self._kernels = triton_compiler.compile_program(
+                    bucket.program, target, bucket.device
+                )
 
     def launch(self, kernel: int, gradients: Sequence[Tensor | None]) -> None:
         bucket = self._bucket

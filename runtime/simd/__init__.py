@@ -17,12 +17,6 @@ from .vector import LANES
 
 globals().update(ELEMENTARY | REDUCTIONS)
 
-__all__ = [
-    *("LANES", "inf", "nan", "kernel", "bitcast", "cast", "where"),
-    *("bool", "float16", "float32", "float64", "int16", "int32", "int64"),
-    *("item", "load", "positions", "scalar", "scalar_at", "store", "tables"),
-]
-
 
 def kernel(function: Callable[..., None]) -> Any:
     """Compile a C callback for torch's thread pool. Its binary is kept beside its source file."""

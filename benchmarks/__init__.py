@@ -1,0 +1,1 @@
+"""symstep's benchmarks. Run `python -m benchmarks --help` from the checkout."""

@@ -1,0 +1,81 @@
+"""One cell of the matrix: a rule on a workload, beside its peers and the memory roof."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .peers import Candidate, Contest, Step
+from .timing import interleaved
+from .workloads import Workload
+
+ROOF_BYTES = 2**30
+LARGE = 10**8
+"""The elements from which a workload is well past the caches, and is set against the roof."""
+
+
+def measure(
+    contest: Contest,
+    workload: Workload,
+    peers: Sequence[Candidate],
+    device: str,
+    dtype: torch.dtype,
+    budget: float,
+) -> dict[str, Any]:
+    torch.manual_seed(0)
+    start, gradients = (workload.tensors(device, dtype, scale) for scale in (0.02, 1e-3))
+    params = [tensor.clone().requires_grad_() for tensor in start]
+
+    def fresh_gradients() -> None:
+        for param in params:
+            param.grad = None
+        for param, gradient in zip(params, gradients, strict=True):
+            param.grad = gradient.clone()
+
+    def first_step(candidate: Candidate) -> tuple[Step, torch.Tensor]:
+        """All candidates share the parameters, and each starts from the same values."""
+        with torch.no_grad():
+            torch._foreach_copy_(params, start)
+        step = candidate.build(workload.groups(params), contest.settings)
+        fresh_gradients()
+        step()
+        moves = [(p.detach() - s).flatten()[:4096] for p, s in zip(params, start, strict=True)]
+        return step, torch.cat(moves).double()
+
+    ours, our_move = first_step(contest.ours)
+    steps, failed, checked = {"symstep": ours}, {}, []
+    for peer in peers:
+        try:
+            steps[peer.label], move = first_step(peer)
+        except Exception as error:  # A peer that cannot run here is reported, and left out.
+            failed[peer.label] = f"{type(error).__name__}: {str(error)[:100]}"
+            continue
+        if peer.is_exact and dtype.itemsize >= 4:
+            # A move can be a few ulps of a weight, and two orders of rounding differ by one.
+            ulp = torch.finfo(dtype).eps * 0.02 * len(move) ** 0.5
+            if (move - our_move).norm() > 1e-3 * move.norm() + ulp:
+                raise AssertionError(f"symstep and {peer.label} take different steps")
+            checked.append(peer.label)
+
+    actions = dict(steps)
+    if workload.numel >= LARGE:
+        source, target = (torch.ones(ROOF_BYTES // 4, device=device) for _ in range(2))
+        actions["roof"] = lambda: target.copy_(source) if device == "cuda" else source.mul_(1.0001)
+    timings = interleaved(actions, device, budget, fresh_gradients)
+    result: dict[str, Any] = {"checked_against": checked, "failed": failed}
+    if roof := timings.pop("roof", None):
+        least = _bytes_moved(ours) / (2 * ROOF_BYTES) * roof.median
+        result["share_of_roof"] = least / timings["symstep"].median
+    result["milliseconds"] = {label: timing._asdict() for label, timing in timings.items()}
+    if rivals := {label: t.median for label, t in timings.items() if label != "symstep"}:
+        result["fastest_peer"] = min(rivals, key=rivals.__getitem__)
+        result["speedup"] = min(rivals.values()) / timings["symstep"].median
+    return result
+
+
+def _bytes_moved(step: Any) -> int:
+    return sum(
+        bucket.program.bytes_per_element * member.param.numel()
+        for bucket in step.__self__._plan.buckets
+        for member in bucket.members
+    )

@@ -1,0 +1,130 @@
+"""Run the real Triton launcher against a driver that compiles for a GPU but launches nothing.
+
+Prints, as JSON, what the compiled kernels look like. Usage: compile_for_gpus.py ARCH RULE...
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import networkx
+import torch
+import triton
+
+import symstep
+from symstep.codegen.ir import PER_ELEMENT, Scope
+from symstep.runtime import backends
+from symstep.runtime.triton_compiler import target_named
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from test_functions import CASES
+from test_reductions import statistics
+
+ARCH = sys.argv[1]
+TYPE_NAMES = {torch.int64: "*i64", torch.float64: "*fp64"}
+launches = []
+
+
+def launcher_cls(source, metadata):
+    def launch(x, y, z, stream, function, packed, details, enter, leave, *args):
+        assert [TYPE_NAMES[arg.dtype] for arg in args] == list(source.signature.values())
+        launches.append(x * y * z)
+
+    return launch
+
+
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_target=lambda: target_named(ARCH),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        launcher_cls=launcher_cls,
+        utils=SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 2**16},
+            load_binary=lambda *args: (1, 1, 0, 0, 1024),
+            unload_module=lambda module: None,
+        ),
+    )
+)
+backends.choose = lambda backend, device: "triton"
+
+
+@symstep.rule
+def every_function(w, g, s):
+    return sum(case(w, g) + case(symstep.mean(w), s.t) for case in CASES.values())
+
+
+def cuobjdump(kernel, *options):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, *options, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def describe(stage, kernel):
+    reads = [node.dtype.size for node, place in stage.reads.items() if place.kind in PER_ELEMENT]
+    writes = [node.dtype.size for place, node in stage.writes.items() if place.kind in PER_ELEMENT]
+    found = {"is_element_stage": stage.scope is Scope.ELEMENT, "bytes": [sum(reads), sum(writes)]}
+    if ARCH.startswith("gfx"):
+        text = kernel.asm["amdgcn"]
+        wide = [len(re.findall(rf"(?:global|buffer)_{a}_dwordx4", text)) for a in ("load", "store")]
+        spills = int(re.search(r"private_segment_fixed_size: *(\d+)", text)[1])
+        return found | {"wide": wide, "local": spills, "threads": 64 * kernel.metadata.num_warps}
+    text = kernel.asm["ptx"]
+    wide = [len(re.findall(rf"{a}\.global\.(?:v4\.b32|v2\.b64)", text)) for a in ("ld", "st")]
+    usage = dict(re.findall(r"(\w+):(\d+)", cuobjdump(kernel, "-res-usage")))
+    return found | {
+        "wide": wide,
+        "local": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "threads": 32 * kernel.metadata.num_warps,
+        "registers": int(usage["REG"]),
+        "approximate": re.findall(r"(?:div|sqrt)\.(?:approx|full|rn\.ftz)\S*|atom\.", text),
+        "instructions": fast_path_length(kernel) if ARCH == "sm_90" else None,
+    }
+
+
+def fast_path_length(kernel):
+    """The instructions on the shortest way from the entry, through a 128-bit load, to an exit."""
+    lines = re.findall(r"^\s+/\*([0-9a-f]+)\*/\s+(.*?) ?;", cuobjdump(kernel, "-sass"), re.M)
+    code = {int(address, 16): text for address, text in lines}
+    flow = networkx.DiGraph()
+    for address, text in code.items():
+        if "BRA" in text:
+            flow.add_edge(address, int(text.split()[-1], 16))
+        if "EXIT" in text:
+            flow.add_edge(address, "exit")
+        if not re.fullmatch(r"BRA 0x\w+|EXIT|RET.*", text):
+            flow.add_edge(address, address + 16)
+    wide = next((address for address, text in code.items() if "LDG.E.128" in text), None)
+    legs = [(0, wide), (wide, "exit")] if wide else []
+    return sum(networkx.shortest_path_length(flow, *leg) for leg in legs)
+
+
+def compile_and_launch(rule, dtype=torch.float32, layout=torch.contiguous_format):
+    p = torch.zeros(4, 16, 8, 8, dtype=dtype).to(memory_format=layout)
+    p.grad = torch.zeros_like(p)
+    optimizer = symstep.Optimizer([p], rule)
+    launches.clear()
+    optimizer.step()
+    stages, kernels = (
+        optimizer._plan.buckets[0].program.kernels,
+        optimizer._plan._launchers[0]._kernels,
+    )
+    assert launches == [4 if stage.scope is Scope.ELEMENT else 1 for stage in stages]
+    return [describe(stage, kernel) for stage, kernel in zip(stages, kernels, strict=True)]
+
+
+rules = symstep.rules
+report = {name: compile_and_launch(rules.CATALOGUE[name]) for name in sys.argv[2:]}
+report["statistics"] = compile_and_launch(statistics)
+for dtype in (torch.bfloat16, torch.float16, torch.float64):
+    report[f"adamw {dtype}"] = compile_and_launch(rules.adamw, dtype)
+report["lamb channels_last"] = compile_and_launch(rules.lamb, torch.bfloat16, torch.channels_last)
+for dtype in (torch.float32, torch.float64):
+    report[f"every_function {dtype}"] = compile_and_launch(every_function, dtype)
+print(json.dumps(report))
