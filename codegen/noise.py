@@ -34,9 +34,9 @@ def logical_index(graph: Graph, permuted_dims: int) -> Node:
     if not permuted_dims:
         return index
     index = graph.apply(Op.MUL, index, _wrap(graph, graph.fact(Fact.INDEX_WEIGHT, 0)))
-    middle = graph.apply(Op.ADD, graph.cast(position, DType.F64), 0.5)
+    offset = graph.cast(position, DType.F64)
     for dim in range(1, permuted_dims):
-        quotient = _wrap(graph, graph.apply(Op.MUL, middle, graph.fact(Fact.INVERSE_STRIDE, dim)))
+        quotient = _wrap(graph, graph.apply(Op.MUL, offset, graph.fact(Fact.INVERSE_STRIDE, dim)))
         weight = _wrap(graph, graph.fact(Fact.INDEX_WEIGHT, dim))
         index = graph.apply(Op.ADD, index, graph.apply(Op.MUL, quotient, weight))
     return graph.named("index", index)

@@ -99,7 +99,7 @@ def main() -> None:
     steps = max(2, parser.parse_args().steps)
     console = Console(highlight=False)
     console.rule("The rule, as a Triton kernel")
-    console.print(Syntax(symstep.generate(careful), "python", "ansi_dark"), soft_wrap=True)
+    console.print(Syntax(symstep.generate(careful), "python", theme="ansi_dark"), soft_wrap=True)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     console.rule(f"Training on Python's manual, with {'Triton' if device == 'cuda' else 'Numba'}")

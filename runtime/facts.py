@@ -1,5 +1,6 @@
 """What the host tells a kernel about each tensor."""
 
+import math
 import zlib
 
 from symstep.codegen.ir import Fact
@@ -30,7 +31,7 @@ def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
     dims = layout.memory_order(param) or []
     _, stride, logical_stride = dims[argument]
     if fact is Fact.INVERSE_STRIDE:
-        return 1 / stride
+        return math.nextafter(1 / stride, 2)  # Rounded up, so that no quotient falls just short.
     # The quotient by this stride also counts in the quotient by the one inside it.
     inner_size, _, inner_logical_stride = dims[argument - 1] if argument else (0, 0, 0)
     return logical_stride - inner_size * inner_logical_stride

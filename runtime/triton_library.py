@@ -8,7 +8,7 @@ import triton.language as tl
 __all__ = ["block_at", "finish_max", "finish_sum", "libdevice", "partial_max", "partial_sum"]
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
-_CHUNK = tl.constexpr(512)
+_CHUNK = tl.constexpr(256)
 
 
 class _InterpretedLibdevice:

@@ -17,8 +17,6 @@ def test_kernels_compile_to_wide_single_accesses_with_no_spills(arch, request):
     rules = CATALOGUE if arch == "sm_90" or request.config.getoption("--every-kernel") else SAMPLE
     report = json.loads(python(ROOT / "tests/programs/compile_for_gpus.py", arch, *rules).stdout)
     for name, kernels in report.items():
-        if name.startswith("every_function"):
-            continue  # It has only to compile: trigonometry needs a stack.
         for kernel in kernels:
             assert kernel["local"] == 0, name
             assert not kernel.get("approximate"), name

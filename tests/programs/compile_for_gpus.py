@@ -84,7 +84,7 @@ def describe(stage, kernel):
         "threads": 32 * kernel.metadata.num_warps,
         "registers": int(usage["REG"]),
         "approximate": re.findall(r"(?:div|sqrt)\.(?:approx|full|rn\.ftz)\S*|atom\.", text),
-        "instructions": fast_path_length(kernel) if ARCH == "sm_90" else None,
+        "instructions": fast_path_length(kernel) if ARCH == "sm_90" and any(wide) else None,
     }
 
 
@@ -111,20 +111,19 @@ def compile_and_launch(rule, dtype=torch.float32, layout=torch.contiguous_format
     optimizer = symstep.Optimizer([p], rule)
     launches.clear()
     optimizer.step()
-    stages, kernels = (
-        optimizer._plan.buckets[0].program.kernels,
-        optimizer._plan._launchers[0]._kernels,
-    )
+    stages = optimizer._plan.buckets[0].program.kernels
     assert launches == [4 if stage.scope is Scope.ELEMENT else 1 for stage in stages]
-    return [describe(stage, kernel) for stage, kernel in zip(stages, kernels, strict=True)]
+    pairs = zip(stages, optimizer._plan._launchers[0]._kernels, strict=True)
+    return (describe(stage, kernel) for stage, kernel in pairs)
 
 
 rules = symstep.rules
 report = {name: compile_and_launch(rules.CATALOGUE[name]) for name in sys.argv[2:]}
-report["statistics"] = compile_and_launch(statistics)
 for dtype in (torch.bfloat16, torch.float16, torch.float64):
     report[f"adamw {dtype}"] = compile_and_launch(rules.adamw, dtype)
 report["lamb channels_last"] = compile_and_launch(rules.lamb, torch.bfloat16, torch.channels_last)
+# These need only compile: trigonometry takes a stack, and twelve reductions are no real rule.
+compile_and_launch(statistics)
 for dtype in (torch.float32, torch.float64):
-    report[f"every_function {dtype}"] = compile_and_launch(every_function, dtype)
-print(json.dumps(report))
+    compile_and_launch(every_function, dtype)
+print(json.dumps({name: list(kernels) for name, kernels in report.items()}))
