@@ -28,7 +28,7 @@ class Dialect:
 
 TRITON = Dialect(
     name="triton",
-    # Eight elements a thread at four warps, so that 16-bit buffers get 128-bit accesses too.
+    # Eight elements for each of 128 threads, so that 16-bit buffers get 128-bit accesses too.
     block=1024,
     dtype="tl.{}",
     constant="tl.full((), {0}, {dtype})",

@@ -21,7 +21,7 @@ from . import cache, triton_library
 SIGNATURE = {name: {DType.I64: "*i64", DType.F64: "*fp64"}[dtype] for name, dtype in TABLES.items()}
 
 # A tensor stage reads and then rewrites scalars, which is free of races only within one warp.
-_WARPS = {Scope.TENSOR: 1, Scope.ELEMENT: 4}
+_THREADS = {Scope.TENSOR: 1, Scope.ELEMENT: 128}
 # Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _HELPERS = cache.digest([Path(triton_library.__file__), Path(__file__)])
@@ -50,7 +50,8 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
         kernels = []
         with _binaries_in(folder):
             for name, stage in zip(source.kernels, program.kernels, strict=True):
-                options = {"num_warps": _WARPS[stage.scope], **_OPTIONS}
+                warps = max(1, _THREADS[stage.scope] // target.warp_size)
+                options = {"num_warps": warps, **_OPTIONS}
                 function = ASTSource(getattr(module, name), SIGNATURE)
                 kernels.append(triton.compile(function, target, options))
                 if device is not None:

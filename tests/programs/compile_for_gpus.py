@@ -73,6 +73,10 @@ def describe(stage, kernel):
     if ARCH.startswith("gfx"):
         text = kernel.asm["amdgcn"]
         wide = [len(re.findall(rf"(?:global|buffer)_{a}_dwordx4", text)) for a in ("load", "store")]
+        # The back end also merges the loads of a stage's scalars, so those of elements are counted
+        # before it runs.
+        vectors = r"= (?:load|.*call) <(?:4 x (?:float|i32)|8 x (?:i16|half)|2 x (?:double|i64))>"
+        wide[0] = min(wide[0], len(re.findall(rf"{vectors}(?:,| @\S*load)", kernel.asm["llir"])))
         spills = int(re.search(r"private_segment_fixed_size: *(\d+)", text)[1])
         return found | {"wide": wide, "local": spills, "threads": 64 * kernel.metadata.num_warps}
     text = kernel.asm["ptx"]
