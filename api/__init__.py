@@ -16,22 +16,32 @@ from symstep.rules.language import (
     State,
     amax,
     amin,
+    call,
     descend,
     first,
+    isfinite,
+    machine_epsilon,
+    matmul,
     mean,
     nonzero,
     norm,
+    normal,
     numel,
     option,
+    reshape,
     rms,
     rule,
     size,
+    step_input,
     total,
+    transpose,
+    uniform,
     where,
 )
 
 if TYPE_CHECKING:
-    from symstep import optim
+    from symstep import caffe as caffe
+    from symstep import optim, paddle
     from symstep.runtime.optimizer import Optimizer
 
 __all__ = [
@@ -46,20 +56,30 @@ __all__ = [
     "State",
     "amax",
     "amin",
+    "call",
     "descend",
     "first",
     "generate",
+    "isfinite",
+    "machine_epsilon",
+    "matmul",
     "mean",
     "nonzero",
     "norm",
+    "normal",
     "numel",
     "optim",
     "option",
+    "paddle",
+    "reshape",
     "rms",
     "rule",
     "rules",
     "size",
+    "step_input",
     "total",
+    "transpose",
+    "uniform",
     "where",
 ]
 
@@ -68,6 +88,6 @@ def __getattr__(name: str) -> Any:
     """Import torch only for those who ask for an optimizer."""
     if name == "Optimizer":
         return import_module("symstep.runtime.optimizer").Optimizer
-    if name == "optim":
+    if name in ("optim", "paddle", "caffe"):
         return import_module(f"symstep.{name}")
     raise AttributeError(f"module 'symstep' has no attribute {name!r}")

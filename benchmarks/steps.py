@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from symstep.codegen.compiler import STEP
+
 from .peers import Candidate, Contest, Step
 from .timing import interleaved
 from .workloads import Workload
@@ -76,6 +78,6 @@ def measure(
 def _bytes_moved(step: Any) -> int:
     return sum(
         bucket.program.bytes_per_element * member.param.numel()
-        for bucket in step.__self__._plan.buckets
+        for bucket in step.__self__._engine.plans[STEP].buckets
         for member in bucket.members
     )

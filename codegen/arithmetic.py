@@ -10,7 +10,7 @@ from fractions import Fraction
 from functools import reduce
 
 from .graph import Graph
-from .ir import Node, Op, Scope
+from .ir import Node, Op
 
 Term = tuple[bool, Node]
 """Whether it is subtracted, and its value."""
@@ -27,8 +27,8 @@ def is_small_power(exponent: Fraction) -> bool:
 
 def add(graph: Graph, terms: Sequence[Term]) -> Node:
     """Elements first and scalars last, so that an epsilon survives a cancellation."""
-    elements = [term for term in terms if term[1].scope is Scope.ELEMENT]
-    scalars = [term for term in terms if term[1].scope is not Scope.ELEMENT]
+    elements = [term for term in terms if term[1].domain.is_array]
+    scalars = [term for term in terms if not term[1].domain.is_array]
     parts = [_signed_sum(graph, part) for part in (elements, scalars) if part]
     negative, total = _signed_sum(graph, parts)
     return graph.apply(Op.NEG, total) if negative else total
@@ -49,8 +49,8 @@ def multiply(graph: Graph, factors: Sequence[Factor], keep_divisors: bool = Fals
     Dividing by a scalar becomes multiplying by its reciprocal, unless `keep_divisors` is set.
     """
     factors = _regroup(graph, factors, keep_divisors)
-    scalars = [factor for factor in factors if factor[0].scope is not Scope.ELEMENT]
-    elements = [factor for factor in factors if factor[0].scope is Scope.ELEMENT]
+    scalars = [factor for factor in factors if not factor[0].domain.is_array]
+    elements = [factor for factor in factors if factor[0].domain.is_array]
     if scalars and elements and not keep_divisors:
         scalars = [(_quotient(graph, scalars), Fraction(1))]
     return _quotient(graph, scalars + elements)

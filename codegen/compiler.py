@@ -5,26 +5,31 @@ from functools import lru_cache
 from typing import Any
 
 from symstep.rules.language import Rule, Trace
+from symstep.rules.language.rule import EXAMPLE_SHAPE
 
 from .dialects import DIALECTS
-from .formats import STORED_AS, WEIGHT_FORMATS, Storage
-from .ir import Program
-from .lowering import Contribution, lower
+from .formats import STORED_AS, WEIGHT_FORMATS
+from .lowering import Step, Task, lower
+from .program import Program
 from .schedule import schedule
 from .source import render
+from .storage import Storage, shape_for
+
+STEP = Step()
 
 
-@lru_cache(maxsize=512)
-def plan(trace: Trace, storage: Storage, contributions: Sequence[Contribution] = ()) -> Program:
+@lru_cache(maxsize=2048)
+def plan(trace: Trace, storage: Storage, task: Task) -> Program:
     """Lower a trace for tensors stored in this way, and cut it into stages."""
-    dataflow = lower(trace, storage, contributions)
+    dataflow = lower(trace, storage, task)
     return Program(
         name=trace.name,
         equations=tuple(trace.describe()),
-        stages=schedule(dataflow),
+        stages=schedule(dataflow, storage),
         state=dataflow.state,
-        names=dataflow.names,
+        names=dataflow.graph.names,
         hyperparameters=tuple(symbol.name for symbol in trace.hyperparameters),
+        callees=tuple(dataflow.graph.callees),
     )
 
 
@@ -34,25 +39,28 @@ def program_of(
     *,
     dtype: str = "float32",
     weight_format: str = "stochastic",
-    rank: int = 2,
+    shape: Sequence[int] = EXAMPLE_SHAPE,
     **hyperparameters: Any,
 ) -> Program:
-    """The program for a rule on contiguous tensors of one dtype and rank."""
+    """The program for a rule on contiguous tensors of one dtype and shape."""
     dtype = str(dtype).removeprefix("torch.")
     require_choice("dtype", dtype, list(STORED_AS))
     require_choice("weight_format", weight_format, WEIGHT_FORMATS)
-    return plan(rule.trace(rank, **hyperparameters), Storage(dtype, dtype, weight_format))
+    trace = rule.trace(tuple(shape), **hyperparameters)
+    shape = shape_for(trace, tuple(shape))
+    storage = Storage(dtype, dtype, weight_format, shape=shape, order=tuple(range(len(shape))))
+    return plan(trace, storage, STEP)
 
 
 def generate(rule: Rule, backend: str = "triton", **settings: Any) -> str:
     """The source text that a rule becomes on `triton`, `numba` or `torch`, or its `ir`.
 
-    The settings are the rule's own keywords, and `dtype`, `weight_format` and `rank`.
+    The settings are the rule's own keywords, and `dtype`, `weight_format` and `shape`.
     """
     require_choice("backend", backend, list(DIALECTS))
     return render(program_of(rule, **settings), backend).text
 
 
-def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from .grids import FLAT, Grid
 from .ir import DType
 
 
@@ -10,16 +11,21 @@ from .ir import DType
 class Dialect:
     name: str
     block: int
-    """The elements of one unit of work."""
+    """The elements of one unit of work on the flat grid."""
     dtype: str
     constant: str
     cast: str
     bitcast: str
     where: str
     call: str
+    widest_tile: int = 2**31
+    largest_tile: int = 2**62
     nonfinite: str = 'float("{}")'
     special: Mapping[str | tuple[str, DType], str] = field(default_factory=dict)
     """Spellings that replace the usual one, by operation or by operation and type."""
+
+    def tile(self, grid: Grid) -> tuple[int, ...]:
+        return grid.tile(self.widest_tile, self.block if grid == FLAT else self.largest_tile)
 
     @property
     def template(self) -> str:
@@ -30,6 +36,8 @@ TRITON = Dialect(
     name="triton",
     # Eight elements for each of 128 threads, so that 16-bit buffers get 128-bit accesses too.
     block=1024,
+    widest_tile=128,
+    largest_tile=2048,
     dtype="tl.{}",
     constant="tl.full((), {0}, {dtype})",
     cast="{0}.to({dtype})",
@@ -53,6 +61,8 @@ TRITON = Dialect(
 NUMBA = Dialect(
     name="numba",
     block=16384,
+    widest_tile=2048,
+    largest_tile=65536,
     dtype="simd.{}",
     constant="simd.cast({0}, {dtype})",
     cast="simd.cast({0}, {dtype})",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 from functools import reduce
+from itertools import permutations
 from typing import Any
 
 import sympy
@@ -13,19 +14,15 @@ from sympy.logic import boolalg
 
 from symstep.rules.language import nodes
 
-from . import arithmetic
+from . import arithmetic, matrices, noise, reductions
 from .functions import apply_function
 from .graph import Graph
-from .ir import DType, Fact, Fold, Node, Op, Scope
+from .ir import DType, Node, Op
+from .storage import Storage
 
 _RELATIONS = {"<": Op.LT, "<=": Op.LE, ">": Op.LT, ">=": Op.LE, "==": Op.EQ, "!=": Op.NE}
 _CONNECTIVES = {boolalg.And: Op.AND, boolalg.Or: Op.OR, boolalg.Xor: Op.XOR}
 _STAIRCASES = (sympy.floor, sympy.ceiling, sympy.frac, sympy.Mod)
-
-
-def reduction_key(rule: str, reduction: nodes.Reduction) -> str:
-    """The name under which all variants of all rules contribute to one model reduction."""
-    return f"{rule} {reduction.site}"
 
 
 class Translator:
@@ -36,13 +33,13 @@ class Translator:
         graph: Graph,
         resolve: Callable[[Symbol], Node],
         ranks: dict[Symbol, int],
-        sum_dtype: DType,
+        storage: Storage,
         rule: str,
     ) -> None:
         self._rule = rule
         self._graph = graph
         self._resolve = resolve
-        self._sum_dtype = sum_dtype
+        self._storage = storage
         self._keys: dict[Basic, tuple[Any, ...]] = {s: (0, "", n) for s, n in ranks.items()}
         self._translated: dict[tuple[Basic, bool], Node] = {}
 
@@ -68,8 +65,7 @@ class Translator:
             case sympy.Number() | sympy.NumberSymbol():
                 return graph.constant(float(e))
             case sympy.Add():
-                terms = [self._term(term, exact) for term in self._in_order(e)]
-                return arithmetic.add(graph, terms)
+                return self._sum(e, exact)
             case sympy.Mul() | sympy.Pow():
                 return self._product(sympy.Mul.make_args(e), exact)
             case sympy.Piecewise():
@@ -85,11 +81,20 @@ class Translator:
                 parts = map(self._truth, self._in_order(e))
                 return reduce(lambda a, b: graph.apply(_CONNECTIVES[type(e)], a, b), parts)
             case nodes.Reduction():
-                return self._reduction(e)
+                operand, sum_dtype = self.number(e.operand), self._storage.sum_dtype
+                return reductions.lower_reduction(graph, e, operand, self._rule, sum_dtype)
             case nodes.Numel():
-                return self._extent(self.value(e.args[0]), Fact.NUMEL)
+                return reductions.extent(graph, self.value(e.args[0]))
             case nodes.Size():
-                return self._extent(self.value(e.args[0]), Fact.SIZE, int(e.args[1]))
+                return reductions.size(graph, self.value(e.args[0]), int(e.args[1]))
+            case nodes.Epsilon():
+                return graph.constant(2.0 ** (-52 if graph.element_dtype is DType.F64 else -23))
+            case nodes.Noise():
+                draw = noise.uniform if isinstance(e, nodes.Uniform) else noise.normal
+                index = noise.logical_index(graph, self._storage.permuted_dims)
+                return draw(graph, self.value(e.args[1]), index, f"draw {e.args[2]}")
+            case nodes.MatrixFunction():
+                return self._matrix(e)
         args = self._in_order(e) if isinstance(e, sympy.Max | sympy.Min) else e.args
         operands = (self.number(x, isinstance(e, _STAIRCASES)) for x in args)
         return apply_function(graph, type(e).__name__, *operands)
@@ -142,37 +147,29 @@ class Translator:
             result = self._graph.where(condition, value, result)
         return result
 
-    def _extent(self, x: Node, fact: Fact, axis: int | None = None) -> Node:
-        return self._graph.fact(fact, axis) if x.scope is Scope.ELEMENT else self._graph.constant(1)
+    def _sum(self, e: sympy.Add, exact: bool) -> Node:
+        fused = self._sum_with_product(e) if len(e.args) == 2 else None
+        terms = (self._term(term, exact) for term in self._in_order(e))
+        return fused or arithmetic.add(self._graph, list(terms))
 
-    def _reduction(self, e: nodes.Reduction) -> Node:
-        graph = self._graph
-        x = self.number(e.operand)
-        site = reduction_key(self._rule, e) if e.spans_model else None
-        if isinstance(e, nodes.Amax):
-            return self._fold(Fold.MAX, x, site)
-        if isinstance(e, nodes.Amin):
-            return graph.apply(Op.NEG, self._fold(Fold.MAX, graph.apply(Op.NEG, x), site))
-        summand = graph.cast(x, self._sum_dtype) if x.scope is Scope.ELEMENT else x
-        is_root = isinstance(e, nodes.Norm | nodes.Rms)
-        # Squaring after widening keeps the norm of 1e-30 and of 1e30 in range.
-        result = self._fold(
-            Fold.SUM, graph.apply(Op.MUL, summand, summand) if is_root else summand, site
-        )
-        if isinstance(e, nodes.Mean | nodes.Rms):
-            count = self._fold(Fold.SUM, self._extent(x, Fact.NUMEL), site and f"{site} count")
-            result = graph.apply(Op.DIV, result, count)
-        return graph.call("sqrt", result) if is_root else result
+    def _sum_with_product(self, e: sympy.Add) -> Node | None:
+        """`2 * matmul(a, b) + 3 * b`, as in a matrix polynomial, is one call of BLAS, rounded once."""
+        terms = (term.as_coeff_Mul() for term in self._in_order(e))
+        for (alpha, product), (beta, addend) in permutations(terms):
+            if isinstance(product, nodes.Matmul) and addend in product.args[:2]:
+                a, b, c = map(self.number, (*product.args[:2], addend))
+                weights = {"alpha": float(alpha), "beta": float(beta)}
+                return matrices.product(self._graph, a, b, product.args[2].name, c, **weights)
+        return None
 
-    def _fold(self, fold: Fold, x: Node, site: str | None) -> Node:
-        graph = self._graph
-        if x.scope is Scope.ELEMENT:
-            x = graph.cast(x, self._sum_dtype) if fold is Fold.SUM else x
-            x = graph.node(Op.REDUCE, DType.F64, Scope.TENSOR, x, attribute=fold)
-        if site is None:
-            return x
-        # An empty tensor's own mean is NaN, and must not spoil the model's.
-        has_elements = graph.apply(Op.LT, 0.0, graph.fact(Fact.NUMEL))
-        counts = graph.apply(Op.AND, graph.is_active(), has_elements)
-        share = graph.where(counts, x, fold.identity)
-        return graph.node(Op.EXCHANGE, DType.F64, Scope.MODEL, share, attribute=(fold, site))
+    def _matrix(self, e: nodes.MatrixFunction) -> Any:
+        graph, first = self._graph, e.args[0]
+        match e:
+            case nodes.Matmul():
+                factors = self.number(first), self.number(e.args[1])
+                return matrices.product(graph, *factors, e.args[2].name)
+            case nodes.Transpose():
+                return matrices.transpose(graph, self.number(first))
+            case nodes.Reshape():
+                return matrices.reshape(graph, self.number(first), list(map(int, e.args[1])))
+        return matrices.call(graph, first, int(e.args[1]), list(map(self.number, e.args[2:])))

@@ -1,7 +1,6 @@
 """How values are stored: each format is a decode and an encode, written in the IR."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from .graph import Graph
 from .ir import DType, Node, Op
@@ -16,22 +15,6 @@ STORED_AS = {
 }
 WEIGHT_FORMATS = ("stochastic", "nearest")
 STATE_FORMATS = ("float32",)
-
-
-@dataclass(frozen=True)
-class Storage:
-    """What a kernel must know about its tensors. Dtypes go by torch's names."""
-
-    weight: str = "float32"
-    gradient: str = "float32"
-    weight_format: str = "stochastic"
-    permuted_dims: int = 0
-    """The number of dimensions that the noise needs to find an element's logical index."""
-    sum_dtype: DType = DType.F64
-
-    @property
-    def compute(self) -> DType:
-        return DType.F64 if self.weight == "float64" else DType.F32
 
 
 def decode(graph: Graph, stored: Node) -> Node:

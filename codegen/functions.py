@@ -58,6 +58,7 @@ _DERIVED: dict[str, Callable[..., Node]] = {
     "Min": _extreme("minimum"),
     "frac": lambda graph, x: graph.apply(Op.SUB, x, graph.call("floor", x)),
     "re": lambda graph, x: x,
+    "Opaque": lambda graph, x: x,
     "conjugate": lambda graph, x: x,
     "UnevaluatedExpr": lambda graph, x: x,
     "im": lambda graph, x: graph.constant(0.0),

@@ -1,9 +1,9 @@
-"""The intermediate representation: typed operations, and the stages that they are cut into."""
+"""The intermediate representation: typed operations, and the places that values live in."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum, auto
-from functools import cached_property
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 
@@ -12,17 +12,19 @@ class DType(StrEnum):
     I16 = "int16"
     I32 = "int32"
     I64 = "int64"
+    BF16 = "bfloat16"
+    """Only in matrix stages. Fused kernels handle it as bits."""
     F16 = "float16"
     F32 = "float32"
     F64 = "float64"
 
     @property
     def is_float(self) -> bool:
-        return self.startswith("float")
+        return "float" in self
 
     @property
     def size(self) -> int:
-        return int(self[-2:]) // 8
+        return int(self.lstrip(ascii_lowercase)) // 8
 
 
 class Scope(IntEnum):
@@ -33,7 +35,33 @@ class Scope(IntEnum):
     """Depends on hyperparameters alone."""
     MODEL = auto()
     TENSOR = auto()
+    AXIS = auto()
+    """Varies along some of the parameter's axes, as a mean over each row does."""
     ELEMENT = auto()
+    MATRIX = auto()
+    """Has a shape of its own, and is computed by torch."""
+
+
+class Domain(NamedTuple):
+    scope: Scope
+    extent: tuple[int, ...] = ()
+    """The axes of an `AXIS` value, or the shape of a `MATRIX` value."""
+
+    @property
+    def is_array(self) -> bool:
+        return self.scope >= Scope.AXIS
+
+    def shape_for(self, parameter: tuple[int, ...]) -> tuple[int, ...]:
+        if self.scope is Scope.AXIS:
+            return tuple(n if axis in self.extent else 1 for axis, n in enumerate(parameter))
+        return tuple(parameter) if self.scope is Scope.ELEMENT else self.extent
+
+    def __str__(self) -> str:
+        has_extent = self.scope in (Scope.AXIS, Scope.MATRIX)
+        return self.scope.name.lower() + str(list(self.extent)) * has_extent
+
+
+TENSOR, ELEMENT = Domain(Scope.TENSOR), Domain(Scope.ELEMENT)
 
 
 class Op(StrEnum):
@@ -45,7 +73,11 @@ class Op(StrEnum):
     BROADCAST = auto()
     """A float64 scalar, as each element of its tensor sees it."""
     REDUCE = auto()
-    """Over a tensor's elements. The attribute is a `Fold`."""
+    """Over the axes that the result's domain lacks. The attribute is a `Fold`."""
+    HANDOFF = auto()
+    """An array, as a stage over another domain sees it."""
+    MATRIX = auto()
+    """The attribute is a function of the matrix library, and its fixed arguments."""
     EXCHANGE = auto()
     """Over the model's tensors. The attribute is a `Fold` and the reduction's key."""
     CAST = auto()
@@ -87,7 +119,7 @@ class Kind(StrEnum):
     WEIGHT = auto()
     GRADIENT = auto()
     BUFFER = auto()
-    """State with a value for each element."""
+    """State that is an array."""
     SCALAR = auto()
     """State with one float64 for each tensor."""
     HYPERPARAMETER = auto()
@@ -97,6 +129,21 @@ class Kind(StrEnum):
     """Scratch: one float64 for each tensor."""
     PARTIAL = auto()
     """Scratch: one float64 for each block of elements."""
+    SCRATCH = auto()
+    """An array that lasts for one step. The key is a `Scratch`."""
+    ROWS = auto()
+    """The int64 index that pairs a sparse gradient's rows with the parameter's."""
+
+
+class Scratch(NamedTuple):
+    serial: int
+    domain: Domain
+    dtype: DType
+    fold: Fold | None = None
+    """If set, it holds one array for each tile along the reduced axes, still to be folded."""
+
+    def __str__(self) -> str:
+        return f"{self.fold or ''} {self.serial} per {self.domain}".strip()
 
 
 class Fact(StrEnum):
@@ -116,12 +163,12 @@ class Place(NamedTuple):
     key: Any = None
 
     def __str__(self) -> str:
-        key = ", ".join(map(str, self.key)) if isinstance(self.key, tuple) else self.key
+        key = ", ".join(map(str, self.key)) if type(self.key) is tuple else self.key
         return f"{self.kind}" if key is None else f"{self.kind}[{key}]"
 
 
-WEIGHT, GRADIENT = Place(Kind.WEIGHT), Place(Kind.GRADIENT)
-PER_ELEMENT = (Kind.WEIGHT, Kind.GRADIENT, Kind.BUFFER)
+WEIGHT, GRADIENT, ROWS = Place(Kind.WEIGHT), Place(Kind.GRADIENT), Place(Kind.ROWS)
+ARRAYS = (Kind.WEIGHT, Kind.GRADIENT, Kind.BUFFER, Kind.SCRATCH)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,13 +177,17 @@ class Node:
 
     op: Op
     dtype: DType
-    scope: Scope
+    domain: Domain
     args: tuple["Node", ...]
     attribute: Any
     serial: int
     """Operands have smaller serials than their users."""
     owner: str
     """The equation that first needed it."""
+
+    @property
+    def scope(self) -> Scope:
+        return self.domain.scope
 
 
 def reachable(roots: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -150,115 +201,3 @@ def reachable(roots: Iterable[Node], is_leaf: Callable[[Node], bool] | None = No
             if not (is_leaf and is_leaf(node)):
                 pending += node.args
     return sorted(seen, key=lambda node: node.serial)
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    """One kernel: every read, then the arithmetic, then every write."""
-
-    scope: Scope
-    """`TENSOR` has a lane for each tensor; `ELEMENT` streams over all their elements."""
-    reads: Mapping[Node, Place]
-    body: tuple[Node, ...]
-    writes: Mapping[Place, Node]
-
-
-class Transfer(NamedTuple):
-    key: str
-    fold: Fold
-    slot: Place
-    """Holds the tensor's share before, and the model's result after."""
-
-
-@dataclass(frozen=True, eq=False)
-class Exchange:
-    """Combine one slot of every tensor in the model, and hand each tensor the result."""
-
-    transfers: tuple[Transfer, ...]
-
-
-class StateSpec(NamedTuple):
-    """One entry of `optimizer.state[p]`."""
-
-    key: str
-    scope: Scope
-    dtype: DType
-    initial: Any = 0.0
-    """A number, or a SymPy expression that the kernel evaluates when `flag` is zero."""
-    flag: str | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    """Everything that a back end and the runtime need to know about one variant of a rule."""
-
-    name: str
-    equations: tuple[str, ...]
-    stages: tuple[Stage | Exchange, ...]
-    state: tuple[StateSpec, ...]
-    names: Mapping[Node, str]
-    hyperparameters: tuple[str, ...]
-
-    @property
-    def kernels(self) -> list[Stage]:
-        return [stage for stage in self.stages if isinstance(stage, Stage)]
-
-    @property
-    def transfers(self) -> list[Transfer]:
-        return [t for stage in self.stages if isinstance(stage, Exchange) for t in stage.transfers]
-
-    @cached_property
-    def addresses(self) -> list[Place]:
-        """The address columns of the tensor table, after its `HEADER`."""
-        return [WEIGHT, GRADIENT, *self._places(Kind.BUFFER, Kind.SCALAR)]
-
-    @cached_property
-    def inputs(self) -> list[Place]:
-        """The columns of the input table."""
-        hyperparameters = [Place(Kind.HYPERPARAMETER, name) for name in self.hyperparameters]
-        return hyperparameters + self._places(Kind.FACT)
-
-    @cached_property
-    def slots(self) -> list[Place]:
-        return self._places(Kind.SLOT)
-
-    @cached_property
-    def partials(self) -> list[Place]:
-        return self._places(Kind.PARTIAL)
-
-    @property
-    def bytes_per_element(self) -> int:
-        """The memory traffic of one step."""
-        return sum(node.dtype.size for place, node in self._accesses() if place.kind in PER_ELEMENT)
-
-    def column(self, place: Place) -> int:
-        """The column of a place in whichever table holds it, or holds its address."""
-        return self._columns[place]
-
-    @cached_property
-    def _columns(self) -> dict[Place, int]:
-        columns = {place: n for n, place in enumerate(self.addresses, len(HEADER))}
-        for table in (self.inputs, self.slots, self.partials):
-            columns |= {place: n for n, place in enumerate(table)}
-        return columns
-
-    def _accesses(self) -> Iterator[tuple[Place, Node]]:
-        for stage in self.kernels:
-            yield from ((place, node) for node, place in stage.reads.items())
-            yield from stage.writes.items()
-
-    def _places(self, *kinds: Kind) -> list[Place]:
-        return list(dict.fromkeys(place for place, _ in self._accesses() if place.kind in kinds))
-
-
-HEADER = ("numel", "first_block", "end_block")
-"""The leading columns of the tensor table."""
-
-TABLES = {
-    "tensors": DType.I64,
-    "inputs": DType.F64,
-    "slots": DType.F64,
-    "blocks": DType.I64,
-    "partials": DType.F64,
-}
-"""The arguments of every kernel."""

@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .addressing import Tiles
 from .dialects import Dialect
-from .ir import PER_ELEMENT, DType, Kind, Node, Op, Place, Program, Scope, Stage
+from .grids import FLAT
+from .ir import ARRAYS, DType, Kind, Node, Op, Place, Scope, reachable
 from .naming import Namespace, suggest
+from .program import GridColumns, Program, Stage
 
 _ATOM, _UNARY, _COMPARISON = 9, 8, 1
 _INFIX = {
@@ -40,23 +43,39 @@ class Access(NamedTuple):
     dtype: str
     address: str
     """The variable that holds the place's address, if it has one."""
+    node: Node
+    guard: str | None
+    blocks: GridColumns | None
+    """For a partial sum, the grid whose blocks made it."""
 
 
 class Line(NamedTuple):
     target: str
     value: str
     node: Node
+    guard: str | None
+    last_uses: list[str]
+    """The variables that no later line needs."""
 
 
 @dataclass(frozen=True)
 class Listing:
     name: str
-    is_element_stage: bool
+    stage: Stage
+    columns: GridColumns | None
+    tiles: Tiles | None
     reads: list[Access]
     lines: list[Line]
     writes: list[Access]
     position: str | None
     """The variable for the elements' positions, if the stage needs them."""
+
+    @property
+    def kind(self) -> str:
+        """Which part of a template lays it out."""
+        if self.stage.grid:
+            return "tiles" if self.tiles else "flat"
+        return "matrices" if self.stage.scope is Scope.MATRIX else "scalars"
 
     def reading(self, *kinds: str) -> list[Access]:
         return [access for access in self.reads if access.place.kind in kinds]
@@ -66,11 +85,11 @@ class Listing:
 
     @property
     def loads(self) -> list[Access]:
-        return self.reading(*PER_ELEMENT)
+        return self.reading(*ARRAYS)
 
     @property
     def stores(self) -> list[Access]:
-        return self.writing(*PER_ELEMENT)
+        return self.writing(*ARRAYS)
 
     @property
     def addressed(self) -> list[Access]:
@@ -82,20 +101,30 @@ class Listing:
 def list_stage(
     program: Program, stage: Stage, name: str, dialect: Dialect, reserved: Iterable[str]
 ) -> Listing:
-    return _Walk(program, dialect, reserved).run(stage, name)
+    tiles = Tiles(stage, dialect) if stage.grid not in (None, FLAT) else None
+    walk = _Walk(program, stage, dialect, [*reserved, *(tiles.variables if tiles else ())])
+    columns = program.grid_columns[stage.grid] if stage.grid else None
+    return Listing(name, stage, columns, tiles, *walk.run())
 
 
 class _Walk:
-    def __init__(self, program: Program, dialect: Dialect, reserved: Iterable[str]) -> None:
-        self._program, self._dialect = program, dialect
+    def __init__(
+        self, program: Program, stage: Stage, dialect: Dialect, reserved: Iterable[str]
+    ) -> None:
+        self._program, self._stage, self._dialect = program, stage, dialect
         self._namespace = Namespace(reserved)
         self._spelled: dict[Node, tuple[str, int]] = {}
         self._addresses: dict[Place, str] = {}
 
-    def run(self, stage: Stage, name: str) -> Listing:
-        reads = [self._access(self._bind(x), place, x) for x, place in stage.reads.items()]
+    def run(self) -> tuple[list[Access], list[Line], list[Access], str | None]:
+        stage = self._stage
+        variables = {x: self._bind(x) for x in stage.reads}
+        reads = [self._access(variables[x], place, x, x) for x, place in stage.reads.items()]
         uses = Counter([*(arg for x in stage.body for arg in x.args), *stage.writes.values()])
-        handed_on = {x for place, x in stage.writes.items() if place.kind is Kind.SLOT}
+        # Torch skips a whole line, so what is written may not hide inside a write.
+        handed_on = {
+            x for p, x in stage.writes.items() if p.kind is Kind.SLOT or stage.scope is Scope.MATRIX
+        }
         lines, position = [], None
         for node in stage.body:
             if node.op is Op.INDEX:
@@ -106,21 +135,38 @@ class _Walk:
             if node.op is not Op.CONSTANT and (
                 stands_alone or len(text) > _LONGEST_INLINE or not self._dialect.block
             ):
-                lines.append(Line(self._bind(node), text, node))
-        writes = [self._access(self._text(x), place, x) for place, x in stage.writes.items()]
-        return Listing(name, stage.scope is Scope.ELEMENT, reads, lines, writes, position)
+                lines.append(Line(self._bind(node), text, node, self._guard(node), []))
+        _note_last_uses(lines, stage)
+        writes = [self._access(self._text(x), p, x, p) for p, x in stage.writes.items()]
+        return reads, lines, writes, position
+
+    def _guard(self, key: Node | Place) -> str | None:
+        guards = self._stage.guards
+        return self._text(guards[key]) if key in guards else None
 
     def _bind(self, node: Node) -> str:
         name = self._namespace.claim(suggest(node, self._program.names))
         self._spelled[node] = name, _ATOM
         return name
 
-    def _access(self, text: str, place: Place, node: Node) -> Access:
-        if place in self._program.addresses and place not in self._addresses:
-            self._addresses[place] = self._namespace.claim(f"{place.key or place.kind[0]}_at")
-        dtype = self._dialect.dtype.format(node.dtype)
-        column = self._program.column(place)
-        return Access(text, place, column, dtype, self._addresses.get(place, ""))
+    def _access(self, text: str, place: Place, node: Node, guarded: Node | Place) -> Access:
+        program = self._program
+        if place in program.addresses and place not in self._addresses:
+            stem = place.key or place.kind[0]
+            if place.kind is Kind.SCRATCH:
+                stem = f"{suggest(node, program.names)}_{place.key.fold or 'scratch'}"
+            self._addresses[place] = self._namespace.claim(f"{stem}_at")
+        grid = program.writers[place].grid if place.kind is Kind.PARTIAL else None
+        return Access(
+            text,
+            place,
+            program.column(place),
+            self._dialect.dtype.format(node.dtype),
+            self._addresses.get(place, ""),
+            node,
+            self._guard(guarded),
+            program.grid_columns[grid] if grid else None,
+        )
 
     def _text(self, node: Node, binding: int = 0) -> str:
         text, precedence = self._spelled[node]
@@ -128,6 +174,11 @@ class _Walk:
 
     def _spell(self, node: Node) -> tuple[str, int]:
         dialect = self._dialect
+        if node.op is Op.MATRIX:
+            return self._matrix(node), _ATOM
+        if node.op is Op.WHERE and node.args[0].op is Op.BROADCAST:
+            condition, if_true, if_false = (self._text(arg, _COMPARISON) for arg in node.args)
+            return f"{if_true} if {condition} else {if_false}", 0
         name = node.attribute if node.op is Op.CALL else node.op.value
         form = dialect.special.get((name, node.dtype)) or dialect.special.get(name)
         if not form and node.op in _INFIX:
@@ -139,6 +190,11 @@ class _Walk:
         args = [self._text(arg, binding) for arg in node.args] or [self._literal(node)]
         dtype = dialect.dtype.format(node.dtype)
         return form.format(*args, args=", ".join(args), name=name, dtype=dtype), _ATOM
+
+    def _matrix(self, node: Node) -> str:
+        function, fixed = node.attribute
+        keywords = (f"{k}=callees[{v}]" if k == "callee" else f"{k}={v!r}" for k, v in fixed)
+        return f"matrix.{function}({', '.join([*map(self._text, node.args), *keywords])})"
 
     def _infix(self, node: Node) -> tuple[str, int]:
         symbol, precedence = _INFIX[node.op]
@@ -162,3 +218,13 @@ class _Walk:
         if math.isfinite(value):
             return repr(value)
         return "-" * (value < 0) + self._dialect.nonfinite.format(abs(value))
+
+
+def _note_last_uses(lines: list[Line], stage: Stage) -> None:
+    targets = {line.node: line.target for line in lines}
+    alive = set(stage.writes.values())
+    for line in reversed(lines):
+        for node in reachable(line.node.args, lambda x: x in targets or x in stage.reads):
+            if node in targets and node not in alive:
+                alive.add(node)
+                line.last_uses.append(targets[node])

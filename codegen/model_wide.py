@@ -7,11 +7,12 @@ from sympy import Basic
 
 from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.errors import Location
-from symstep.rules.language.nodes import Reduction
+from symstep.rules.language.nodes import MatrixFunction, Reduction
 
-from .expressions import reduction_key
-from .ir import Kind, Node, Op, Place, Program, Scope, reachable
+from .ir import Kind, Node, Op, Place, Scope, reachable
 from .lowering import Contribution
+from .program import Program
+from .reductions import reduction_key
 
 
 class _Use(NamedTuple):
@@ -51,18 +52,24 @@ def _uses(trace: Trace, program: Program) -> dict[str, _Use]:
         return {}
     portable: dict[Basic, Basic] = {symbol: symbol for symbol in (trace.weight, trace.gradient)}
     for assignment in trace.assignments:
-        if assignment.value.free_symbols <= portable.keys():
+        if _is_portable(assignment.value, portable):
             portable[assignment.symbol] = assignment.value.xreplace(portable)
-    start = trace.assignments[0].location
+    start = trace.location
     values = [(a.value, a.location) for a in trace.assignments]
     uses = {}
     for value, location in values + [(variable.initial, start) for variable in trace.state]:
         for reduction in sorted(value.atoms(Reduction), key=lambda found: found.site):
             if (key := reduction_key(trace.name, reduction)) in live:
-                is_portable = reduction.free_symbols <= portable.keys()
+                is_portable = _is_portable(reduction, portable)
                 inlined = reduction.xreplace(portable) if is_portable else None
                 uses[key] = _Use(trace, location, reduction, inlined)
     return uses
+
+
+def _is_portable(value: Basic, portable: Mapping[Basic, Basic]) -> bool:
+    """Whether a tensor of any shape, under any rule, can compute it."""
+    along_axes = any(reduction.axes is not None for reduction in value.atoms(Reduction))
+    return value.free_symbols <= portable.keys() and not (along_axes or value.has(MatrixFunction))
 
 
 class SharedState(NamedTuple):

@@ -44,6 +44,8 @@ def suggest(node: Node, names: Mapping[Node, str]) -> str:
         return _describe(node.args[0], names, 2) or f"{node.owner}_scale"
     if node.op is Op.REDUCE:
         return f"{node.owner}_{node.attribute}"
+    if node.op is Op.HANDOFF:
+        return names.get(node) or suggest(node.args[0], names)
     if node.op is Op.EXCHANGE:
         return f"{node.owner}_model_{node.attribute[0]}"
     return _describe(node, names, 2) or f"{node.owner}_part"

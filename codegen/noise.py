@@ -1,9 +1,10 @@
 """Random bits as a hash of the seed, the step, the parameter, the buffer and the element."""
 
+import math
 import zlib
 
 from .graph import Graph
-from .ir import DType, Fact, Node, Op, Scope
+from .ir import ELEMENT, DType, Fact, Node, Op
 
 
 def shift_right(graph: Graph, bits: Node, places: int) -> Node:
@@ -29,7 +30,7 @@ def logical_index(graph: Graph, permuted_dims: int) -> Node:
     For a permuted layout it is a weighted sum of the quotients of the position by each stride.
     The quotients come from float64 products, as no vector unit divides integers.
     """
-    position = graph.named("position", graph.node(Op.INDEX, DType.I64, Scope.ELEMENT))
+    position = graph.named("position", graph.node(Op.INDEX, DType.I64, ELEMENT))
     index = _wrap(graph, position)
     if not permuted_dims:
         return index
@@ -44,9 +45,25 @@ def logical_index(graph: Graph, permuted_dims: int) -> Node:
 
 def random_bits(graph: Graph, step: Node, index: Node, stream: str) -> Node:
     """32 bits for each element. Different streams are independent."""
-    graph.owner = "hash"
+    owner, graph.owner = graph.owner, "hash"
     moment = _mix(graph, graph.apply(Op.ADD, _wrap(graph, step), zlib.crc32(stream.encode())))
     key = _mix(graph, graph.apply(Op.XOR, moment, _wrap(graph, graph.fact(Fact.NOISE_KEY))))
     graph.named("step_key", graph.cast(key, DType.F64))
     spaced = graph.apply(Op.MUL, index, 0x9E3779B9)
-    return graph.named("noise", _mix(graph, graph.apply(Op.ADD, spaced, key)))
+    bits = graph.named("noise", _mix(graph, graph.apply(Op.ADD, spaced, key)))
+    graph.owner = owner
+    return bits
+
+
+def uniform(graph: Graph, step: Node, index: Node, stream: str) -> Node:
+    """The middle of one of 2**23 equal intervals, so never 0 or 1, and exact in float32."""
+    interval = shift_right(graph, random_bits(graph, step, index, stream), 9)
+    middle = graph.apply(Op.ADD, graph.cast(interval, graph.element_dtype), 0.5)
+    return graph.apply(Op.MUL, middle, 2.0**-23)
+
+
+def normal(graph: Graph, step: Node, index: Node, stream: str) -> Node:
+    """By the Box-Muller transform."""
+    u, v = (uniform(graph, step, index, f"{stream} {part}") for part in ("radius", "angle"))
+    radius = graph.call("sqrt", graph.apply(Op.MUL, -2.0, graph.call("log", u)))
+    return graph.apply(Op.MUL, radius, graph.call("cos", graph.apply(Op.MUL, math.tau, v)))

@@ -1,45 +1,62 @@
-"""Cut a dataflow at its reductions into tensor stages, element stages and exchanges."""
+"""Cut a dataflow into stages, at its reductions and wherever a value changes its domain."""
 
 from collections.abc import Iterable
 
-from .ir import Exchange, Kind, Node, Op, Place, Scope, Stage, Transfer, reachable
+from .grids import grid_for
+from .ir import TENSOR, Domain, Kind, Node, Op, Place, Scope, Scratch, reachable
 from .lowering import Dataflow
+from .program import Exchange, Stage, Transfer
+from .storage import Storage
 
-_CUTS = (Op.REDUCE, Op.EXCHANGE)
+_CUTS = (Op.REDUCE, Op.EXCHANGE, Op.HANDOFF)
+# A pass over the elements costs most, so it waits until the others have unblocked all they can.
+_ORDER = (Scope.AXIS, Scope.MATRIX, Scope.ELEMENT)
 
 
-def schedule(dataflow: Dataflow) -> tuple[Stage | Exchange, ...]:
-    """No scratch is kept for elements: a later stage reloads state, and recomputes the rest."""
-    return _Scheduler(dataflow).run()
+def schedule(dataflow: Dataflow, storage: Storage) -> tuple[Stage | Exchange, ...]:
+    """Within a domain nothing is kept: a later stage reloads state, and recomputes the rest."""
+    return _Scheduler(dataflow, storage).run()
+
+
+def _home(node: Node) -> Domain:
+    """The domain of the stages that can compute a node."""
+    return Domain(Scope.MATRIX) if node.scope is Scope.MATRIX else node.domain
 
 
 class _Scheduler:
-    def __init__(self, dataflow: Dataflow) -> None:
+    def __init__(self, dataflow: Dataflow, storage: Storage) -> None:
         stores = dataflow.stores
+        self._graph, self._guards, self._storage = dataflow.graph, dict(dataflow.guards), storage
         self._nodes = reachable([*stores.values(), *dataflow.contributions])
         self._scalar_stores = {p: x for p, x in stores.items() if p.kind is Kind.SCALAR}
-        self._element_stores = {p: x for p, x in stores.items() if p.kind is not Kind.SCALAR}
+        self._stores = {p: x for p, x in stores.items() if p.kind is not Kind.SCALAR}
         self._cuts = [node for node in self._nodes if node.op in _CUTS]
+        flags = [self._graph.flag(condition, TENSOR) for condition in self._guards.values()]
+        wanted = [node.args[0] for node in self._nodes + flags if node.op is Op.BROADCAST]
+        self._scalars = list(dict.fromkeys(wanted))
         self._saved: dict[Node, Place] = {}
         self._slots: dict[Node, Place] = {}
         self._slot_count = 0
         self._stages: list[Stage | Exchange] = []
 
     def run(self) -> tuple[Stage | Exchange, ...]:
-        while self._cuts or self._element_stores:
+        while self._cuts or self._stores:
             blocked = self._blocked()
             ready = [cut for cut in self._cuts if cut.args[0] not in blocked]
             exchanges = [cut for cut in ready if cut.op is Op.EXCHANGE]
             if exchanges:
                 self._exchange(exchanges)
             else:
-                self._stream(ready, blocked)
+                due = [cut.args[0] for cut in ready] or self._stores.values()
+                domain = min(map(_home, due), key=lambda home: _ORDER.index(home.scope))
+                self._hand_over_scalars(blocked)
+                self._stream(domain, [c for c in ready if _home(c.args[0]) == domain], blocked)
             self._cuts = [cut for cut in self._cuts if cut not in self._saved]
         self._tensor_stage(self._scalar_stores)
         return tuple(self._stages)
 
     def _blocked(self) -> set[Node]:
-        """The nodes that wait for a reduction."""
+        """The nodes that wait for a cut."""
         blocked = set(self._cuts)
         for node in self._nodes:
             if not blocked.isdisjoint(node.args):
@@ -57,36 +74,47 @@ class _Scheduler:
         self._stages.append(Exchange(tuple(transfers)))
         self._saved |= slots
 
-    def _stream(self, reductions: list[Node], blocked: set[Node]) -> None:
-        """One pass over the elements, after the tensor stage that makes its scalars."""
-        later = [cut.args[0] for cut in self._cuts if cut.op is Op.REDUCE and cut not in reductions]
-        summands = [cut.args[0] for cut in reductions]
-        stores = dict(self._element_stores)
-        if later or not blocked.isdisjoint(stores.values()):
-            stores = self._early_stores(summands, later)
-        partials = {cut: Place(Kind.PARTIAL, (cut.attribute, cut.serial)) for cut in reductions}
-        writes = stores | {place: cut.args[0] for cut, place in partials.items()}
-
-        nodes = self._needed(writes.values())
-        scalars = [node.args[0] for node in nodes if node.op is Op.BROADCAST]
-        fresh = {x: self._new_slot() for x in dict.fromkeys(scalars) if x not in self._slots}
+    def _hand_over_scalars(self, blocked: set[Node]) -> None:
+        """Put every scalar that is known by now where the streaming stages will find it."""
+        fresh = {x: self._new_slot() for x in self._scalars if x not in blocked}
+        self._scalars = [x for x in self._scalars if x in blocked]
         self._slots |= fresh
-        scalar_writes = {place: x for x, place in fresh.items()}
-        if not self._cuts:  # Scalar state goes out last, so any tensor stage can recompute from it.
-            scalar_writes, self._scalar_stores = scalar_writes | self._scalar_stores, {}
-        self._tensor_stage(scalar_writes)
-        self._emit(Scope.ELEMENT, writes)
+        writes = {place: x for x, place in fresh.items()}
+        # Scalar state goes out last, so that any tensor stage can recompute from it.
+        if all(cut.domain.is_array for cut in self._cuts):
+            writes, self._scalar_stores = writes | self._scalar_stores, {}
+        self._tensor_stage(writes)
 
-        self._saved |= partials | {x: place for place, x in stores.items()}
-        self._element_stores = {p: x for p, x in self._element_stores.items() if p not in stores}
+    def _stream(self, domain: Domain, cuts: list[Node], blocked: set[Node]) -> None:
+        """One pass over a domain."""
+        later = [c.args[0] for c in self._cuts if _home(c.args[0]) == domain and c not in cuts]
+        stores = {p: x for p, x in self._stores.items() if _home(x) == domain}
+        if later or not blocked.isdisjoint(stores.values()):
+            stores = self._early_stores(stores, [cut.args[0] for cut in cuts], later)
+        places = {cut: self._place_for(cut) for cut in cuts}
+        self._guards |= {p: self._guards[cut] for cut, p in places.items() if cut in self._guards}
+        self._emit(domain, stores | {place: cut.args[0] for cut, place in places.items()})
+        self._saved |= {x: place for place, x in stores.items()} | places
+        self._stores = {p: x for p, x in self._stores.items() if p not in stores}
 
-    def _early_stores(self, summands: list[Node], later: list[Node]) -> dict[Place, Node]:
+    def _place_for(self, cut: Node) -> Place:
+        if cut.op is Op.REDUCE and cut.domain == TENSOR:
+            return Place(Kind.PARTIAL, (cut.attribute, cut.serial))
+        if cut.domain == TENSOR:
+            return self._new_slot()
+        is_sent_on = cut.op is Op.HANDOFF and cut.args[0].scope is not Scope.MATRIX
+        domain = cut.args[0].domain if is_sent_on else cut.domain
+        return Place(Kind.SCRATCH, Scratch(cut.serial, domain, cut.dtype, cut.attribute))
+
+    def _early_stores(
+        self, stores: dict[Place, Node], handed_on: list[Node], later: list[Node]
+    ) -> dict[Place, Node]:
         """State that this pass computes anyway, and whose old value no later pass needs."""
-        computed = set(self._needed(summands))
-        early = {p: x for p, x in self._element_stores.items() if x in computed}
+        computed = set(self._needed(handed_on))
+        early = {p: x for p, x in stores.items() if x in computed}
         while True:
             kept = set(early.values())
-            rest = [x for place, x in self._element_stores.items() if place not in early]
+            rest = [x for place, x in stores.items() if place not in early]
             needed = reachable(rest + later, lambda x: x in kept or self._is_leaf(x))  # noqa: B023
             clobbered = {self._source(x) for x in needed if x not in kept} & early.keys()
             if not clobbered:
@@ -95,19 +123,26 @@ class _Scheduler:
 
     def _tensor_stage(self, writes: dict[Place, Node]) -> None:
         if writes:
-            self._emit(Scope.TENSOR, writes)
+            self._emit(TENSOR, writes)
 
-    def _emit(self, scope: Scope, writes: dict[Place, Node]) -> None:
+    def _emit(self, domain: Domain, writes: dict[Place, Node]) -> None:
         nodes = self._needed(writes.values())
+        guarded = [key for key in (*nodes, *writes) if key in self._guards]
+        guards = {key: self._graph.flag(self._guards[key], domain) for key in guarded}
+        nodes = self._needed([*writes.values(), *guards.values()])
         reads = {node: place for node in nodes if (place := self._source(node))}
         body = tuple(node for node in nodes if node not in reads)
-        self._stages.append(Stage(scope, reads, body, writes))
+        grid = None
+        if domain.scope in (Scope.AXIS, Scope.ELEMENT):
+            scratch = (p.key for p in (*reads.values(), *writes) if p.kind is Kind.SCRATCH)
+            grid = grid_for(domain, (array.domain for array in scratch), self._storage)
+        self._stages.append(Stage(domain, reads, body, writes, guards, grid))
 
     def _needed(self, roots: Iterable[Node]) -> list[Node]:
         return reachable(roots, self._is_leaf)
 
     def _is_leaf(self, node: Node) -> bool:
-        return node.op is Op.BROADCAST or node in self._saved
+        return node.op is Op.BROADCAST or node.op in _CUTS or node in self._saved
 
     def _source(self, node: Node) -> Place | None:
         if node.op is Op.BROADCAST:

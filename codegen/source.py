@@ -7,10 +7,19 @@ from typing import NamedTuple
 
 import jinja2
 
-from .dialects import DIALECTS
-from .ir import HEADER, TABLES, Exchange, Fold, Program, Scope
+from .dialects import DIALECTS, IR, TORCH
+from .ir import GRADIENT, ROWS, WEIGHT, Fold, Scope
 from .listing import Listing, list_stage
 from .naming import identifier
+from .program import TABLES, Exchange, Program
+
+_FOLD_HELPERS = ("partial", "finish", "along", "parts")
+_NOUNS = {
+    Scope.TENSOR: "scalars",
+    Scope.AXIS: "axes",
+    Scope.ELEMENT: "elements",
+    Scope.MATRIX: "matrices",
+}
 
 
 class Source(NamedTuple):
@@ -24,32 +33,29 @@ def render(program: Program, backend: str) -> Source:
     template, words = _template(dialect.template)
     prefix = identifier(program.name)
     kernels = [
-        f"{prefix}_{'elements' if stage.scope is Scope.ELEMENT else 'scalars'}_{number}"
-        for number, stage in enumerate(program.kernels, 1)
+        f"{prefix}_{_NOUNS[s.scope]}_{number}" for number, s in enumerate(program.kernels, 1)
     ]
     reserved = {*words, *TABLES, *kernels, *(f"{name}_block" for name in kernels)}
     names = iter(kernels)
-    stages: list[Listing | Exchange] = [
-        stage
-        if isinstance(stage, Exchange)
-        else list_stage(program, stage, next(names), dialect, reserved)
-        for stage in program.stages
-    ]
+    stages: list[Listing | Exchange] = []
+    for stage in program.stages:
+        if isinstance(stage, Exchange):
+            stages.append(stage)
+        else:
+            spelling = TORCH if stage.scope is Scope.MATRIX and dialect is not IR else dialect
+            stages.append(list_stage(program, stage, next(names), spelling, reserved))
     text = template.render(
         program=program,
         stages=stages,
         listings=[stage for stage in stages if isinstance(stage, Listing)],
         tables=", ".join(TABLES),
-        header={name: column for column, name in enumerate(HEADER)},
-        row_width=len(HEADER) + len(program.addresses),
         block=dialect.block,
     )
     return Source(text, kernels)
 
 
 @cache
-def _template(name: str) -> tuple[jinja2.Template, frozenset[str]]:
-    """The template, and the words that its own code uses, which a rule's names must avoid."""
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
         undefined=jinja2.StrictUndefined,
@@ -58,11 +64,20 @@ def _template(name: str) -> tuple[jinja2.Template, frozenset[str]]:
         keep_trailing_newline=True,
     )
     environment.filters["comment"] = _comment
-    text = (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+    environment.globals.update(WEIGHT=WEIGHT, GRADIENT=GRADIENT, ROWS=ROWS)
+    return environment
+
+
+@cache
+def _template(name: str) -> tuple[jinja2.Template, frozenset[str]]:
+    """The template, and the words that its own code uses, which a rule's names must avoid."""
+    stems = name.partition(".")[0], "matrices"
+    parts = (f for f in (files(__package__) / "templates").iterdir() if f.name.startswith(stems))
+    text = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     code = re.sub(r'\{\{.*?\}\}|\{%.*?%\}|#.*|""".*?"""', " ", text)
     words = frozenset(re.findall(r"(?<![.\w])[A-Za-z]\w*", code))
-    words |= {"float", *(f"{half}_{fold}" for half in ("partial", "finish") for fold in Fold)}
-    return environment.get_template(name), words
+    words |= {"float", *(f"{use}_{fold}" for use in _FOLD_HELPERS for fold in Fold)}
+    return _environment().get_template(name), words
 
 
 def _comment(text: str) -> str:

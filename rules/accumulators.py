@@ -1,8 +1,8 @@
 """Rules that divide by accumulated squared gradients."""
 
-from sympy import Expr, sqrt
+from sympy import Expr, cbrt, sqrt
 
-from .language import Descent, NonNegative, State, descend, nonzero, rule
+from .language import Decay, Descent, NonNegative, State, descend, nonzero, rule, where
 from .pieces import average, gradient_and_decay
 
 
@@ -46,6 +46,14 @@ def adadelta(
     return descend(lr * s.delta)
 
 
+def recent_variance(g: Expr, s: State, decay: NonNegative, centered: bool) -> Expr:
+    s.square_avg = average(s.square_avg, g**2, decay)
+    if not centered:
+        return s.square_avg
+    s.grad_avg = average(s.grad_avg, g, decay)
+    return s.square_avg - s.grad_avg**2
+
+
 @rule
 def rmsprop(
     w: Expr,
@@ -62,13 +70,29 @@ def rmsprop(
 ) -> Descent:
     """Steps scaled by recent gradients (Hinton, 2012). Matches torch.optim.RMSprop."""
     g, _ = gradient_and_decay(w, g, s, lr, weight_decay, maximize)
-    s.square_avg = average(s.square_avg, g**2, alpha)
-    variance = s.square_avg
-    if centered:
-        s.grad_avg = average(s.grad_avg, g, alpha)
-        variance -= s.grad_avg**2
-    direction = g / (sqrt(variance) + eps)
+    direction = g / (sqrt(recent_variance(g, s, alpha, centered)) + eps)
     if nonzero(momentum):
         s.momentum_buffer = momentum * s.momentum_buffer + direction
         direction = s.momentum_buffer
     return descend(lr * direction)
+
+
+@rule
+def madgrad(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1e-2,
+    momentum: Decay = 0.9,
+    weight_decay: NonNegative = 0,
+    eps: NonNegative = 1e-6,
+) -> Descent:
+    """Dual averaging with a cube root (Defazio and Jelassi, 2021). Matches timm.optim.MADGRAD."""
+    g, _ = gradient_and_decay(w, g, s, lr, weight_decay, maximize=False)
+    s.init(x0=w)
+    s.weight = where(lr > 0, lr + eps, 0) * sqrt(s.t)
+    s.grad_sum_sq = s.grad_sum_sq + s.weight * g**2
+    s.s = s.s + s.weight * g
+    s.travelled = w - s.x0
+    return descend((1 - momentum) * (s.travelled + s.s / (cbrt(s.grad_sum_sq) + eps)))

@@ -1,8 +1,19 @@
 """Gradient descent, with momentum or with averaging."""
 
-from sympy import Eq, Expr, Max
+from sympy import Eq, Expr, Max, sqrt
 
-from .language import Descent, Hyper, NonNegative, State, descend, first, nonzero, rule, where
+from .language import (
+    Descent,
+    Hyper,
+    NonNegative,
+    State,
+    descend,
+    first,
+    nonzero,
+    normal,
+    rule,
+    where,
+)
 from .pieces import gradient_and_decay
 
 
@@ -56,3 +67,20 @@ def asgd(
     s.eta = lr / (1 + lambd * lr * s.t) ** alpha
     s.mu = 1 / Max(1, s.t - t0)
     return descend(s.move, s.shrink)
+
+
+@rule
+def sgld(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1e-2,
+    temperature: NonNegative = 1.0,
+    weight_decay: NonNegative = 0,
+) -> Descent:
+    """Langevin dynamics, which samples and does not converge (Welling and Teh, 2011).
+
+    Matches the density `exp(-loss / temperature)` as `lr` shrinks.
+    """
+    return descend(lr * g - sqrt(2 * lr * temperature) * normal(), lr * weight_decay * w)

@@ -1,10 +1,11 @@
 """Rules that scale each tensor's step to the size of its weights."""
 
-from sympy import Expr
+from sympy import Expr, sqrt
 
 from .descent import with_momentum
 from .language import Decay, Descent, Hyper, NonNegative, State, descend, norm, rule, where
 from .moments import adam_direction
+from .pieces import average
 
 
 @rule
@@ -53,3 +54,20 @@ def lars(
     s.trust = where((s.w_norm > 0) & (s.g_norm > 0), ratio, 1)
     s.grad = s.trust * ((-g if maximize else g) + weight_decay * w)
     return descend(lr * with_momentum(s.grad, s, momentum, dampening, nesterov))
+
+
+@rule
+def novograd(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1e-3,
+    betas: Decay = (0.95, 0.98),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0,
+) -> Descent:
+    """One second moment for each tensor (Ginsburg et al., 2019). Matches timm.optim.NvNovoGrad."""
+    s.exp_avg_sq = average(s.exp_avg_sq, norm(g) ** 2, where(s.exp_avg_sq > 0, betas[1], 0))
+    s.exp_avg = betas[0] * s.exp_avg + g / (sqrt(s.exp_avg_sq) + eps) + weight_decay * w
+    return descend(lr * s.exp_avg)

@@ -2,7 +2,7 @@
 
 from sympy import Expr, Max, Min, Piecewise, sign
 
-from .language import Decay, Descent, NonNegative, State, descend, rule, where
+from .language import Decay, Descent, NonNegative, State, descend, nonzero, rule, where
 from .pieces import average
 
 
@@ -44,3 +44,23 @@ def lion(
     s.direction = sign(average(s.exp_avg, g, betas[0]))
     s.exp_avg = average(s.exp_avg, g, betas[1])
     return descend(lr * s.direction, lr * weight_decay * w)
+
+
+@rule
+def sign_sgd(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1e-3,
+    momentum: Decay = 0,
+    weight_decay: NonNegative = 0,
+) -> Descent:
+    """The sign of the gradient or its momentum (Bernstein et al., 2018).
+
+    Matches pytorch_optimizer.SignSGD.
+    """
+    if nonzero(momentum):
+        s.momentum_buffer = average(s.momentum_buffer, g, momentum)
+        g = s.momentum_buffer
+    return descend(lr * sign(g), lr * weight_decay * w if nonzero(weight_decay) else 0)

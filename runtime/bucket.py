@@ -1,43 +1,62 @@
 """The tensors that one set of kernels steps together, and the tables that describe them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import GRADIENT, HEADER, TABLES, WEIGHT, Fact, Kind, Place, Program
+from symstep.codegen.dialects import Dialect
+from symstep.codegen.grids import Grid
+from symstep.codegen.ir import WEIGHT, Fact, Kind, Place
+from symstep.codegen.program import TABLES, Program
+from symstep.codegen.storage import Rows
 
 from . import cuda, facts
-from .groups import Group, Member, scalar_device
+from .groups import Group
+from .members import Member, scalar_device
+from .scratch import Scratch
 from .state import Entry
 
-_NUMEL, _FIRST_BLOCK, _END_BLOCK = map(HEADER.index, ("numel", "first_block", "end_block"))
 _ACTIVE = Place(Kind.FACT, (Fact.ACTIVE, 0))
+
+
+class Blocks(NamedTuple):
+    """One grid's stretch of the block table."""
+
+    first: int
+    sizes: Any
+    """About how many elements each block has."""
 
 
 class Bucket:
     """Each table has a host copy. `publish` sends those that changed to the device."""
 
     def __init__(
-        self, program: Program, members: Sequence[Member], groups: Sequence[Group], block: int
+        self, program: Program, members: Sequence[Member], groups: Sequence[Group], dialect: Dialect
     ) -> None:
-        self.program, self.members, self.block = program, members, block
+        self.program, self.members, self.dialect = program, members, dialect
         self.device = scalar_device(members[0].param)
+        self.scratch = Scratch(program, members, dialect)
         self.entries: list[Entry] = []
+        self.gradients: Sequence[Any] = ()
+        """Those whose addresses the tables hold, for the length of a step."""
         self.active = np.zeros(len(members), dtype=bool)
-        self.block_count = 0
-        self.block_sizes = np.zeros(0, dtype=np.int64)
+        self.blocks = {grid: Blocks(0, np.zeros(0)) for grid in program.grid_columns}
         self._groups, self._group_of_row = np.unique(
             [m.group for m in members], return_inverse=True
         )
         self._device_inputs: list[tuple[int, Tensor, Tensor, list[Tensor]]] = []
+        self._has_elements = np.array([member.param.numel() > 0 for member in members])
+        self._sizes = {
+            grid: np.array([grid.sizes(member.param.shape) for member in members], dtype=np.int64)
+            for grid in program.grid_columns
+        }
 
-        numels = np.array([member.param.numel() for member in members], dtype=np.int64)
-        most_blocks = max(1, int((-(-numels // block)).sum()))
+        most_blocks = max(1, sum(int(self._block_counts(grid).sum()) for grid in self._sizes))
         shapes = {
-            "tensors": (len(members), len(HEADER) + len(program.addresses)),
+            "tensors": (len(members), program.row_width),
             "inputs": (len(members), len(program.inputs)),
             "slots": (len(members), len(program.slots)),
             "blocks": (most_blocks,),
@@ -48,36 +67,43 @@ class Bucket:
             self.tables = {n: torch.from_numpy(t).to(self.device) for n, t in self._host.items()}
         self._stale = {"tensors", "inputs"}
 
-        self._host["tensors"][:, _NUMEL] = numels
-        self._set("tensors", WEIGHT, [member.param.data_ptr() for member in members])
+        self.set_addresses(WEIGHT, [member.param.data_ptr() for member in members])
+        for place, column in program.part_columns.items():
+            self._host["tensors"][:, column] = self.scratch.parts[place]
         for place in program.inputs[len(program.hyperparameters) :]:
             values = [facts.value_of(*place.key, m, groups[m.group]["seed"]) for m in members]  # type: ignore[call-arg]
             self._set("inputs", place, values)
 
     def set_state(self, entries: list[Entry]) -> None:
         self.entries = entries
-        for place in self.program.addresses:
-            if place not in (WEIGHT, GRADIENT):
-                self._set("tensors", place, [entry[place.key].data_ptr() for entry in entries])
+        for place in self.program.places(Kind.BUFFER, Kind.SCALAR):
+            self.set_addresses(place, [entry[place.key].data_ptr() for entry in entries])
+        for place, offsets in self.scratch.offsets.items():
+            self.set_addresses(place, np.array(offsets) + self.scratch.memory.data_ptr())
 
-    def set_gradient_addresses(self, addresses: Any) -> None:
-        self._set("tensors", GRADIENT, addresses)
+    def set_addresses(self, place: Place, addresses: Any) -> None:
+        self._set("tensors", place, addresses)
 
-    def set_active(self, active: Any) -> None:
+    def set_active(self, active: Any, listed_rows: Any = None) -> None:
         """Cut the tensors that have a gradient into blocks. The others get none."""
-        if np.array_equal(active, self.active):
+        if listed_rows is None and np.array_equal(active, self.active):
             return
         self.active = active
-        self._set("inputs", _ACTIVE, active)
-        rows = self._host["tensors"]
-        counts = -(-rows[:, _NUMEL] // self.block) * active
-        rows[:, _END_BLOCK] = np.cumsum(counts)
-        rows[:, _FIRST_BLOCK] = rows[:, _END_BLOCK] - counts
-        owners = np.repeat(np.arange(len(rows)), counts)
-        self.block_count = len(owners)
-        self._host["blocks"][: self.block_count] = owners
-        starts = (np.arange(self.block_count) - rows[owners, _FIRST_BLOCK]) * self.block
-        self.block_sizes = np.minimum(rows[owners, _NUMEL] - starts, self.block)
+        if _ACTIVE in self.program.inputs:
+            self._set("inputs", _ACTIVE, active)
+        rows, first = self._host["tensors"], 0
+        for grid, columns in self.program.grid_columns.items():
+            sizes = self._sizes[grid]
+            if grid.rows is Rows.LISTED:
+                sizes[:, 0] = listed_rows
+            counts = self._block_counts(grid) * active
+            rows[:, columns.sizes] = sizes
+            rows[:, columns.end_block] = first + np.cumsum(counts)
+            rows[:, columns.first_block] = rows[:, columns.end_block] - counts
+            owners = np.repeat(np.arange(len(rows)), counts)
+            self._host["blocks"][first : first + len(owners)] = owners
+            self.blocks[grid] = Blocks(first, (sizes.prod(1) // np.maximum(counts, 1))[owners])
+            first += len(owners)
         self._stale |= {"tensors", "blocks"}
 
     def set_hyperparameters(self, numbers: Sequence[list[Any]]) -> None:
@@ -94,7 +120,8 @@ class Bucket:
     def publish(self) -> None:
         while self._stale and self.device.type != "cpu":
             name = next(iter(self._stale))
-            cuda.upload(self.tables[name], torch.from_numpy(self._host[name]))
+            used = sum(len(b.sizes) for b in self.blocks.values()) if name == "blocks" else None
+            cuda.upload(self.tables[name][:used], torch.from_numpy(self._host[name][:used]))
             self._stale.remove(name)
         for column, rows, choices, tensors in self._device_inputs:
             values = torch.stack([t.detach().reshape(()).to(self.device) for t in tensors])
@@ -102,6 +129,9 @@ class Bucket:
 
     def slot(self, place: Place) -> Tensor:
         return self.tables["slots"][:, self.program.column(place)]
+
+    def _block_counts(self, grid: Grid) -> Any:
+        return (-(-self._sizes[grid] // self.dialect.tile(grid))).prod(1) * self._has_elements
 
     def _set(self, table: str, place: Place, values: Any) -> None:
         self._host[table][:, self.program.column(place)] = values

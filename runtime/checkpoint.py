@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from symstep.rules.language import Rule
-from symstep.rules.language.tracer import STEP_KEY
+from symstep.rules.language.trace import STEP_KEY
 
-from .groups import Group, Member, members_of
+from .groups import Group
+from .members import Member, members_of
 from .state import Entry, conformed
 
 VERSION_KEY, VERSION = "format_version", 1
@@ -18,8 +19,8 @@ _SET_BY_THE_OPTIMIZER = ("params", "state_format", "weight_format", VERSION_KEY)
 
 def plain(value: Any) -> Any:
     """NumPy scalars, which schedulers leave behind and `torch.load` refuses, as Python's."""
-    if type(value) in (list, tuple):
-        return type(value)(map(plain, value))
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
     if type(value).__module__ == "numpy":
         return value.tolist()
     return value
@@ -69,7 +70,7 @@ def _merge(saved: Group, live: Group, rules: Mapping[str, Rule]) -> Group:
     if saved.get("rule", rule.name) != rule.name:
         raise ValueError(f"The checkpoint is of rule {saved['rule']!r}, not of {rule.name!r}.")
     # Options that an older torch lacked keep their present values.
-    missing = [k.name for k in rule.keywords.values() if k.name not in saved and not k.is_option]
+    missing = [k.name for k in rule.settable.values() if k.name not in saved and not k.is_option]
     if missing and "rule" not in saved:
         raise ValueError(f"The checkpoint is not of rule {rule.name!r}: it lacks {missing}.")
     return live | saved | {key: live[key] for key in _SET_BY_THE_OPTIMIZER}
@@ -80,13 +81,17 @@ def _check_keys(entry: Entry, member: Member, rule: Rule, is_foreign: bool) -> N
     present = {key for key, value in entry.items() if value is not None}
     # torch's SGD saves no count, and no buffer before its first step.
     optional = {key for spec in specs if spec.flag for key in (spec.key, spec.flag)}
-    if not member.trace.reads_step:
+    if member.trace.step not in member.trace.symbols:
         optional.add(STEP_KEY)
     needed = {spec.key for spec in specs}
     problem = None
     if missing := needed - optional - present:
         problem = f"it lacks {sorted(missing)}"
-    elif is_foreign and (extra := present - needed) and (extra := extra - _dormant_state(rule)):
+    elif (
+        is_foreign
+        and (extra := present - needed)
+        and (extra := extra - _dormant_state(rule, member))
+    ):
         problem = f"it also has {sorted(extra)}"
     if problem:
         raise ValueError(
@@ -95,7 +100,7 @@ def _check_keys(entry: Entry, member: Member, rule: Rule, is_foreign: bool) -> N
         )
 
 
-def _dormant_state(rule: Rule) -> set[str]:
+def _dormant_state(rule: Rule, member: Member) -> set[str]:
     """State that earlier settings may have left behind, such as momentum that is now zero."""
     switches = {k: 1 for k, default in rule.defaults.items() if default is False or default == 0}
-    return {variable.name for variable in rule.trace(**switches).state}
+    return {variable.name for variable in rule.trace(member.param.shape, **switches).state}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import Exchange, Fold, Stage, Transfer
+from symstep.codegen.ir import Fold
+from symstep.codegen.program import Exchange, Stage, Transfer
 from symstep.rules.language import RuleError
 
 from .bucket import Bucket

@@ -7,7 +7,7 @@ from symstep.codegen.ir import Fact
 from symstep.rules.language import RuleError
 
 from . import layout
-from .groups import Member
+from .members import Member
 
 
 def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
@@ -20,12 +20,8 @@ def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
         case Fact.SIZE if -param.ndim <= argument < param.ndim:
             return param.shape[argument]
         case Fact.SIZE:
-            raise RuleError(
-                f"`size` asks for axis {argument}, but {member.label()} has the shape "
-                f"{list(param.shape)}. Branch on `w.ndim` first.",
-                member.trace.assignments[0].location,
-                member.trace.name,
-            )
+            with member.blamed():
+                raise RuleError(f"`size` asks for axis {argument}. Branch on `w.ndim` first.")
         case Fact.NOISE_KEY:
             return zlib.crc32(f"{seed} {member.position}".encode()) - 2**31
     dims = layout.memory_order(param) or []

@@ -1,35 +1,55 @@
-"""Find each step's gradients where autograd left them."""
+"""Find each step's gradients where autograd left them, and point a bucket's tables at them."""
 
 from collections.abc import Sequence
 from itertools import compress, repeat
 from operator import is_not
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from symstep.codegen.ir import GRADIENT
+
 from . import layout
-from .groups import Member
+from .bucket import Bucket
 from .watch import address_of, grad_of, guard
 
 
-class Gradients:
+class Gradients(Protocol):
+    stepped: list[Tensor]
+    """The parameters that had a gradient when last read."""
+
+    def __init__(self, bucket: Bucket) -> None: ...
+
+    def read(self) -> Sequence[Any] | None:
+        """What must stay alive through the launches, or None if other kernels are due."""
+
+
+class NoGradients:
+    """For work that every parameter takes part in."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.stepped = [member.param for member in bucket.members]
+        bucket.set_active(np.ones(len(self.stepped), dtype=bool))
+
+    def read(self) -> Sequence[Any]:
+        return self.stepped
+
+
+class DenseGradients:
     """Checks in full only when their pattern, shapes or strides change. Keeps none alive."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
-        self._params = [member.param for member in members]
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._params = [member.param for member in bucket.members]
         self._present: list[bool] | None = None
         self._guard: Any = None
         self._relaid: list[int] = []
-        self._last_addresses: Any = None
-        self.active = np.zeros(len(members), dtype=bool)
-        self.addresses = np.zeros(len(members), dtype=np.int64)
+        self._last_addresses: list[int] | None = None
         self.stepped: list[Tensor] = []
 
-    def read(self) -> tuple[list[Any], bool] | None:
-        """The gradients, and whether `active` or `addresses` changed. None if a dtype did."""
+    def read(self) -> Sequence[Any] | None:
         grads = list(map(grad_of, self._params))
         present = list(map(is_not, grads, repeat(None)))
         found = list(compress(grads, present))
@@ -37,33 +57,33 @@ class Gradients:
             return None
         if self._relaid:
             for row in self._relaid:
-                grads[row] = _laid_like(grads[row], self._params[row])
+                grads[row] = laid_like(grads[row], self._params[row])
             found = list(compress(grads, present))
-        addresses = np.fromiter(map(address_of, found), np.int64, len(found))
-        if np.array_equal(addresses, self._last_addresses):
-            return grads, False
-        if not addresses.all() and any(found[n].numel() for n in np.flatnonzero(addresses == 0)):
-            raise ValueError("The memory of a gradient has been freed.")
-        self.addresses[self.active] = self._last_addresses = addresses
-        return grads, True
+        addresses = list(map(address_of, found))
+        if addresses != self._last_addresses:
+            if not all(addresses) and any(x.numel() and not x.data_ptr() for x in found):
+                raise ValueError("The memory of a gradient has been freed.")
+            column = np.zeros(len(grads), dtype=np.int64)
+            column[self._bucket.active] = self._last_addresses = addresses
+            self._bucket.set_addresses(GRADIENT, column)
+        return grads
 
     def _check(self, grads: list[Any]) -> bool:
         relaid = []
-        for row, (grad, member) in enumerate(zip(grads, self._members, strict=True)):
+        for row, (grad, member) in enumerate(zip(grads, self._bucket.members, strict=True)):
             if grad is not None:
-                layout.check_gradient(grad, member.param, member.label)
-                if layout.DTYPE_NAMES[grad.dtype] != member.storage.gradient:
+                if not member.takes(grad):
                     return False
                 if not layout.lies_like(grad, member.param):
                     relaid.append(row)
         present = [grad is not None for grad in grads]
         self._guard = guard(list(compress(grads, present)))
         self._present, self._relaid, self._last_addresses = present, relaid, None
-        self.active = np.array(present, dtype=bool)
+        self._bucket.set_active(np.array(present, dtype=bool))
         self.stepped = list(compress(self._params, present))
         return True
 
 
-def _laid_like(grad: Tensor, param: Tensor) -> Tensor:
+def laid_like(grad: Tensor, param: Tensor) -> Tensor:
     dense = torch.empty_strided(param.shape, param.stride(), dtype=grad.dtype, device=grad.device)
-    return dense.copy_(grad.detach())
+    return dense.zero_().add_(grad.detach()) if grad.is_sparse else dense.copy_(grad.detach())

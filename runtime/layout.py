@@ -30,12 +30,30 @@ def memory_order(tensor: Tensor) -> list[tuple[int, int, int]] | None:
     return merged
 
 
+def axis_order(tensor: Tensor) -> tuple[int, ...]:
+    """The axes from the outermost in memory."""
+    axes = range(tensor.ndim)
+    if tensor.is_contiguous():
+        return tuple(axes)
+    # The stride of an axis of size 1 means nothing, and must not set two tensors apart.
+    return tuple(sorted(axes, key=lambda a: -tensor.stride()[a] if tensor.shape[a] != 1 else 0))
+
+
+def strides_for(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Those of a dense tensor whose axes lie in this order."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = stride
+        stride *= max(1, shape[axis])
+    return strides
+
+
 def why_unsupported(tensor: Tensor) -> str | None:
     """What keeps a kernel from reading a tensor's values, whatever its strides."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, which is not supported"
     if tensor.layout is not torch.strided or tensor.is_nested:
-        return "is sparse or nested; only dense tensors are supported"
+        return "is sparse or nested; supported are dense tensors, and sparse COO gradients"
     if tensor.dtype not in DTYPE_NAMES:
         return f"has the dtype {tensor.dtype}; supported are {', '.join(STORED_AS)}"
     if tensor.is_meta:
@@ -54,13 +72,14 @@ def check_parameter(param: Tensor, label: Callable[[], str]) -> None:
 
 
 def check_gradient(grad: Tensor, param: Tensor, label: Callable[[], str]) -> None:
-    problem = why_unsupported(grad)
+    values = grad._values() if grad.is_sparse else grad
+    problem = why_unsupported(values)
     if not problem and (grad.shape != param.shape or grad.device != param.device):
         problem = (
             f"is {list(grad.shape)} on {grad.device}, but the parameter is {list(param.shape)} "
             f"on {param.device}"
         )
-    if not problem and grad.numel() and not (grad._is_zerotensor() or grad.data_ptr()):
+    if not problem and values.numel() and not (values._is_zerotensor() or values.data_ptr()):
         problem = "has had its memory freed"
     if problem:
         raise ValueError(f"The gradient of {label()} {problem}.")
@@ -74,11 +93,14 @@ def holds_its_values(tensor: Tensor) -> bool:
 
 def lies_like(tensor: Tensor, param: Tensor) -> bool:
     """Whether equal offsets in memory hold equal logical indices."""
+    return has_strides(tensor, param.stride())
+
+
+def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     return holds_its_values(tensor) and (
-        tensor.stride() == param.stride()
+        tensor.stride() == strides
         or all(
-            size == 1 or a == b
-            for size, a, b in zip(param.shape, tensor.stride(), param.stride(), strict=True)
+            n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)
         )
     )
 

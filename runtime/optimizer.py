@@ -1,21 +1,23 @@
 """`Optimizer`: torch's contract, kept over a plan of fused kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from symstep.codegen.compiler import require_choice
 from symstep.rules.language import Rule
 from symstep.rules.language.hyperparameters import refuse_unknown
 
-from . import backends, checkpoint, flat, groups, layout
-from .groups import Group, Member
-from .plan import Plan
-from .state import Entry, conformed
+from . import backends, checkpoint, groups, views
+from .engine import Engine
+from .groups import Group
+from .state import Entry
+
+EVALUATION_VIEW = "eval"
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -30,8 +32,11 @@ class Optimizer(torch.optim.Optimizer):
         seed: For stochastic rounding. It is saved in checkpoints.
         state_format: "float32". float64 parameters get float64 state.
         weight_format: How 16-bit weights are rounded: "stochastic" or "nearest".
+        lazy: Leave the rows that a sparse gradient does not list as they are, state included.
         **hyperparameters: The rule's keywords. Numbers may be one-element tensors.
     """
+
+    _needs_gradients = True
 
     def __init__(
         self,
@@ -43,83 +48,110 @@ class Optimizer(torch.optim.Optimizer):
         seed: int = 0,
         state_format: str = "float32",
         weight_format: str = "stochastic",
+        lazy: bool = False,
         **hyperparameters: Any,
     ) -> None:
-        self._rules: dict[str, Rule] = {}
-        self._rule_name = self._register(rule, self._rules)
-        refuse_unknown(hyperparameters, dict.fromkeys(self._keywords(rule)), rule.name)
         require_choice("backend", backend, backends.BACKENDS)
-        self._backend, self._flatten, self._given = backend, flatten, hyperparameters
+        self._engine = Engine(backend, flatten, self._needs_gradients)
+        self._rule_name = groups.register(rule, self._engine.rules)
+        refuse_unknown(hyperparameters, dict.fromkeys(self._keywords(rule)), rule.name)
+        self._given = hyperparameters
         self._settings = {
             "seed": seed,
             "state_format": state_format,
             "weight_format": weight_format,
+            "lazy": lazy,
             checkpoint.VERSION_KEY: checkpoint.VERSION,
         }
-        self._plan: Plan | None = None
-        self._last_seen: dict[Tensor, Entry] = {}
+        self._aside: views.SetAside | None = None
         self._is_built = False
         super().__init__(params, rule.defaults | hyperparameters)
-        self._admit(0)
+        self._engine.admit(self, 0)
         self._is_built = True
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group and allocate its state. A group that is refused leaves no trace."""
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, got {type(param_group).__name__}")
-        rules = dict(self._rules)
-        name = param_group.get("rule", self._rule_name)
-        name = name if isinstance(name, str) and name in rules else self._register(name, rules)
-        inherited = self.defaults
-        if name != self._rule_name:
-            keywords = rules[name].keywords
-            inherited = rules[name].defaults | {
-                k: v for k, v in self._given.items() if k in keywords
-            }
-        group = {"params": None} | inherited | self._settings | param_group | {"rule": name}
-        groups.check_new(group, rules)
-        super().add_param_group(group)
-        previous, self._rules, self._plan = self._rules, rules, None
-        if self._is_built:
-            try:
-                self._admit(len(self.param_groups) - 1)
-            except BaseException:
-                self.param_groups.pop()
-                self._rules = previous
-                raise
+        engine, given = self._engine, dict(param_group)
+        previous, count = dict(engine.rules), len(self.param_groups)
+        try:
+            param_group.update(self._completed(param_group))
+            groups.check_new(param_group, engine.rules)
+            super().add_param_group(param_group)
+            if self._is_built:
+                engine.admit(self, count)
+        except BaseException:
+            del self.param_groups[count:]
+            engine.rules = previous
+            param_group.clear()
+            param_group.update(given)
+            raise
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step, and return the closure's loss if there is a closure."""
+    def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
+        """Take one step, and return the closure's loss if there is a closure.
+
+        `inputs` are the keywords that a rule marks with `step_input()`. A closure supplies `loss`.
+        """
+        self._require_training_weights("step")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._step(inputs, loss)
         return loss
+
+    @contextmanager
+    def view(self, name: str) -> Iterator[None]:
+        """Replace the weights by one of the rule's views, and restore them exactly on any exit."""
+        outer = self._aside.view if self._aside else None
+        self._show(name)
+        try:
+            yield
+        finally:
+            self._show(outer)
+
+    def eval(self) -> None:
+        """Switch to the weights that a schedule-free rule is evaluated at. Others have none."""
+        if self._engine.has_view(self, EVALUATION_VIEW):
+            self._show(EVALUATION_VIEW)
+
+    def train(self) -> None:
+        """Undo `eval`."""
+        if self._aside and self._aside.view in (EVALUATION_VIEW, None):
+            self._show(None)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and built-in types only. As in torch, the tensors are the live ones."""
-        if not (self._plan and self._plan.fits(self.param_groups, self.state)):
-            self._keep_state_for(groups.members_of(self.param_groups, self._rules, self.state))
+        self._complete_groups()
+        self._engine.complete_state(self)
         with self.register_state_dict_post_hook(lambda _, d: self._export(d), prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy a checkpoint in. One that does not fit is refused, and changes nothing."""
         restored: dict[Any, Entry] = {}
+        aside: list[views.SetAside | None] = []
 
         # The base class would cast the state to the parameters' dtypes, so it is given none. These
         # two run after the user's pre-hooks and before the user's post-hooks.
         def take_state(_: torch.optim.Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
-            merged, state = checkpoint.restore(loaded, self.param_groups, self._rules)
+            merged, state = checkpoint.restore(loaded, self.param_groups, self._engine.rules)
             restored.update(state)
+            aside.append(views.take_from(state))
+            if self._aside and self._aside.view and not aside[0]:
+                self._require_training_weights("load a checkpoint of training weights")
             pairs = zip(merged, loaded["param_groups"], strict=True)
             return {"state": {}, "param_groups": [m | {"params": s["params"]} for m, s in pairs]}
 
         def put_state(_: torch.optim.Optimizer) -> None:
             self.state = defaultdict(dict, restored)
-            self._last_seen = {p: dict(e) for p, e in restored.items() if isinstance(p, Tensor)}
+            self._engine.adopt(self)
+            (self._aside,) = aside
+            if self._aside:
+                self._aside.put_back()
 
+        self._complete_groups()
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(put_state, prepend=True),
@@ -127,65 +159,76 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_rules", "_rule_name", "_backend", "_flatten", "_given", "_settings", "_is_built")
-        return super().__getstate__() | {name: getattr(self, name) for name in (*own, "_last_seen")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._plan = None
+        own = ("_engine", "_rule_name", "_given", "_settings", "_aside", "_is_built")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     @torch.compiler.disable
-    def _step(self) -> None:
-        if not (self._plan and self._plan.step(self.param_groups, self.state)):
-            self._plan = None
-            members = groups.members_of(self.param_groups, self._rules, self.state)
-            plan = Plan(self.param_groups, self._rules, members, self._backend)
-            self._keep_state_for(members)
-            plan.attach(self.param_groups, self.state)
-            if not plan.step(self.param_groups, self.state):
-                raise RuntimeError("The parameters changed while their step was being prepared.")
-            self._plan = plan
+    def _step(self, inputs: dict[str, Any], loss: Any) -> None:
+        wanted = dict.fromkeys(name for rule in self._engine.rules.values() for name in rule.inputs)
+        if loss is not None and "loss" in wanted:
+            inputs = {"loss": loss} | inputs
+        if inputs.keys() != wanted.keys():
+            raise TypeError(f"step() takes the inputs {list(wanted)}, but got {list(inputs)}.")
+        if not self._engine.step_as_planned(self, inputs):
+            self._complete_groups()
+            self._engine.step_afresh(self, inputs)
 
-    def _admit(self, first_group: int) -> None:
-        """Check new groups in full, and only then move their parameters and give them state."""
-        members = groups.members_of(self.param_groups, self._rules, self.state, first_group)
-        params = [member.param for member in members]
-        layout.check_disjoint(params, lambda row: members[row].label())
-        for device in {param.device for param in params}:
-            backends.choose(self._backend, device)
-        if self._flatten:
-            trained = set(map(id, params))
-            for number, group in enumerate(self.param_groups[first_group:], first_group):
-                for index, param in enumerate(group["params"]):
-                    if param.requires_grad or id(param) in trained:
-                        flat.check_movable(param, groups.label(self.param_groups, number, index))
-            flat.flatten(params)
-        if first_group and any(member.has_model_wide_state for member in members):
-            members = groups.members_of(self.param_groups, self._rules, self.state)
-        self._keep_state_for(members)
+    def _show(self, name: str | None) -> None:
+        """Put the training weights back, and then a view over them if one is named."""
+        if name and not self._engine.has_view(self, name):
+            known = ", ".join(map(repr, self._engine.view_names(self))) or "none"
+            raise ValueError(f"There is no view {name!r}. This optimizer's rules have: {known}.")
+        if self._aside:
+            self._aside.put_back()
+        self._aside = None
+        if name:
+            params, write = self._engine.prepare_view(self, name)
+            self._aside = views.SetAside(name, {p: p.detach().clone() for p in params})
+            write()
 
-    def _keep_state_for(self, members: list[Member]) -> None:
-        entries = conformed(members, self.state, self._last_seen)
-        for param, entry in entries.items():
-            self.state.setdefault(param, {}).update(entry)
-        self._last_seen = {p: e for p, e in self._last_seen.items() if p in self.state} | entries
+    def _require_training_weights(self, action: str) -> None:
+        if self._aside and self._aside.view:
+            way = "Call train()" if self._aside.view == EVALUATION_VIEW else "Leave it"
+            raise RuntimeError(
+                f"Cannot {action} inside the view {self._aside.view!r}. {way} first."
+            )
+        if self._aside and not self._aside.is_in_place():
+            raise RuntimeError(
+                "The checkpoint was taken inside a view, so the model's weights that came with it "
+                "are not the training weights. Call train() after loading both."
+            )
+        self._aside = None
+
+    def _completed(self, group: Group) -> Group:
+        """The group with every key that it lacks. Groups name their rule, and never hold it."""
+        rules = self._engine.rules
+        name = group.get("rule", self._rule_name)
+        if isinstance(name, str) and name not in rules and checkpoint.VERSION_KEY in group:
+            name = self._rule_name  # The group comes from another optimizer.
+        name = name if isinstance(name, str) and name in rules else groups.register(name, rules)
+        inherited = self.defaults
+        if name != self._rule_name:
+            given = {k: v for k, v in self._given.items() if k in rules[name].keywords}
+            inherited = rules[name].defaults | given
+        return inherited | self._settings | group | {"rule": name}
+
+    def _complete_groups(self) -> None:
+        """Some trainers put groups into `param_groups` themselves."""
+        for group in self.param_groups:
+            if not isinstance(group.get("rule"), str):
+                group.update(self._completed(group))
 
     def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         saved_groups = state_dict["param_groups"]
-        return {
-            "state": {k: dict(e) if type(e) is dict else e for k, e in state_dict["state"].items()},
-            "param_groups": [{k: checkpoint.plain(v) for k, v in g.items()} for g in saved_groups],
-        }
+        state = {k: dict(e) if type(e) is dict else e for k, e in state_dict["state"].items()}
+        if self._aside:
+            for saved, live in zip(saved_groups, self.param_groups, strict=True):
+                for key, param in zip(saved["params"], live["params"], strict=True):
+                    if param in self._aside.weights:
+                        state[key][views.KEY] = self._aside.weights[param]
+        plain_groups = [{k: checkpoint.plain(v) for k, v in g.items()} for g in saved_groups]
+        return {"state": state, "param_groups": plain_groups}
 
     def _keywords(self, rule: Rule) -> list[str]:
         """The keywords that the constructor takes and the groups keep."""
-        return list(rule.keywords)
-
-    @staticmethod
-    def _register(rule: Any, rules: dict[str, Rule]) -> str:
-        """Groups and checkpoints name their rule, and never hold it."""
-        if not isinstance(rule, Rule):
-            raise TypeError(f"`rule` must be a Rule, as `@symstep.rule` makes, got {rule!r}")
-        if rules.setdefault(rule.name, rule) is not rule:
-            raise ValueError(f"This optimizer has two different rules called {rule.name!r}.")
-        return rule.name
+        return list(rule.settable)

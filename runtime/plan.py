@@ -1,26 +1,34 @@
 """A plan: the buckets and launches of a step, valid until a tensor or a variant changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from symstep.codegen import model_wide
-from symstep.codegen.compiler import plan
+from symstep.codegen.compiler import STEP, plan
 from symstep.codegen.dialects import DIALECTS
+from symstep.codegen.ir import WEIGHT, Scope
+from symstep.codegen.lowering import Step, Task
 from symstep.rules.language import Rule, RuleError
 
-from . import backends, layout
+from . import backends, layout, sparse
 from .bucket import Bucket
 from .exchange import Combine, interleave
-from .gradients import Gradients
-from .groups import Group, Member
-from .settings import Settings
+from .gradients import DenseGradients, Gradients, NoGradients
+from .groups import Group
+from .matrices import MatrixLauncher
+from .members import Member
+from .scratch import share_memory
+from .settings import Settings, with_inputs
 from .state import Entry
 from .watch import Snapshot
+
+LARGEST_MATRIX_BATCH = 2**24
+"""In elements. It bounds the scratch and the temporaries of matrix stages."""
 
 
 class Plan:
@@ -32,67 +40,77 @@ class Plan:
         rules: Mapping[str, Rule],
         members: Sequence[Member],
         backend: str,
+        task: Task = STEP,
+        needs_gradients: bool = True,
     ) -> None:
         layout.check_disjoint([m.param for m in members], lambda row: members[row].label())
-        owed = model_wide.contributions({member.trace: member.program for member in members})
-        sorted_members: dict[tuple[Any, ...], list[Member]] = {}
-        for member in members:
-            key = (member.trace, member.storage, member.param.device)
-            sorted_members.setdefault(key, []).append(member)
-
-        self.buckets: list[Bucket] = []
-        self._launchers: list[backends.Launcher] = []
-        for (trace, storage, device), alike in sorted_members.items():
-            name = backends.choose(backend, device)
-            if name == "torch":  # It indexes tensors logically, whatever their layout.
-                storage = replace(storage, permuted_dims=0)
-            bucket = Bucket(plan(trace, storage, owed[trace]), alike, groups, DIALECTS[name].block)
-            self.buckets.append(bucket)
-            self._launchers.append(backends.launcher_for(name)(bucket))
-        ends = accumulate((len(bucket.members) for bucket in self.buckets), initial=0)
-        self._rows = [slice(*bounds) for bounds in pairwise(ends)]
-        self._members = [member for bucket in self.buckets for member in bucket.members]
-        self._work = interleave(self.buckets)
+        self._needs_gradients = needs_gradients and task == STEP
+        self.buckets = list(_buckets(groups, members, backend, task))
+        share_memory([(bucket.scratch, bucket.members[0].param.device) for bucket in self.buckets])
+        self._launchers = [backends.launcher_for(b.dialect.name)(b) for b in self.buckets]
+        self._gradients = list(map(self._gradients_for, self.buckets))
+        matrices = {b: MatrixLauncher(b) for b in self.buckets if b.members[0].trace.uses_matrices}
+        self._work: list[Callable[[], None]] = []
+        for item in interleave(self.buckets):
+            if isinstance(item, Combine):
+                self._work.append(item)
+            elif (bucket := self.buckets[item[0]]).program.kernels[item[1]].scope is Scope.MATRIX:
+                self._work.append(partial(matrices[bucket].launch, item[1]))
+            else:
+                self._work.append(partial(self._launchers[item[0]].launch, item[1]))
         self._agreements = _agreements(self.buckets)
         self._settings = Settings(groups, rules, members)
-        self._gradients = Gradients(self._members)
+        self._inputs = any(rules[group["rule"]].inputs for group in groups)
         self._numbers: list[list[Any]] | None = None
 
     def attach(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> None:
         """Point the tables at the state, once it is in the form that the kernels need."""
         for bucket in self.buckets:
             bucket.set_state([state[member.param] for member in bucket.members])
-        self._snapshot = Snapshot(groups, state, [member.param for member in self._members])
+        params = [member.param for bucket in self.buckets for member in bucket.members]
+        self._snapshot = Snapshot(groups, state, params, self._needs_gradients)
 
     def fits(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> bool:
         return self._snapshot.holds(groups, state) and self._settings.refresh(groups)
 
-    def step(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> bool:
-        """Take a step. If this plan no longer fits, write nothing and return False."""
-        gradients = self._gradients
-        found = gradients.read() if self.fits(groups, state) else None
-        if found is None:
+    def run(
+        self, groups: Sequence[Group], state: Mapping[Tensor, Entry], inputs: Mapping[str, Any]
+    ) -> bool:
+        """Do the task. If this plan no longer fits, write nothing and return False."""
+        if not self.fits(groups, state):
             return False
-        grads, moved = found
-        if moved:
-            for bucket, rows in zip(self.buckets, self._rows, strict=True):
-                bucket.set_active(gradients.active[rows])
-                bucket.set_gradient_addresses(gradients.addresses[rows])
-        if gradients.stepped:
-            self._send_hyperparameters()
+        try:
+            for bucket, gradients in zip(self.buckets, self._gradients, strict=True):
+                if (found := gradients.read()) is None:
+                    return False
+                bucket.gradients = found
+            if any(gradients.stepped for gradients in self._gradients):
+                self._send_hyperparameters(inputs)
+                self._launch()
+        finally:
             for bucket in self.buckets:
-                bucket.publish()
-            # Raw writes are invisible to autograd, which must refuse a stale backward pass.
-            torch.autograd.graph.increment_version(gradients.stepped)
-            for item in self._work:
-                if isinstance(item, Combine):
-                    item()
-                else:
-                    self._launchers[item[0]].launch(item[1], grads[self._rows[item[0]]])
+                bucket.gradients = ()
         return True
 
-    def _send_hyperparameters(self) -> None:
+    def _launch(self) -> None:
+        for bucket in self.buckets:
+            bucket.publish()
+        for bucket, gradients in zip(self.buckets, self._gradients, strict=True):
+            # Raw writes are invisible to autograd, which must refuse a stale backward pass.
+            if WEIGHT in bucket.program.writers:
+                torch.autograd.graph.increment_version(gradients.stepped)
+        for launch in self._work:
+            launch()
+
+    def _gradients_for(self, bucket: Bucket) -> Gradients:
+        if not self._needs_gradients:
+            return NoGradients(bucket)
+        is_sparse = bucket.members[0].storage.sparse_dims
+        return sparse.SparseGradients(bucket) if is_sparse else DenseGradients(bucket)
+
+    def _send_hyperparameters(self, inputs: Mapping[str, Any]) -> None:
         numbers = self._settings.numbers
+        numbers = with_inputs(numbers, inputs) if self._inputs else numbers
         if numbers is not self._numbers:
             for (rule, name), places in self._agreements.items():
                 values = (numbers[group][column] for group, column in places)
@@ -106,6 +124,29 @@ class Plan:
             self._numbers = numbers
 
 
+def _buckets(
+    groups: Sequence[Group], members: Sequence[Member], backend: str, task: Task
+) -> Iterator[Bucket]:
+    owed = model_wide.contributions({member.trace: member.program for member in members})
+    alike: dict[tuple[Any, ...], list[Member]] = {}
+    for member in members:
+        name, storage = backends.choose(backend, member.param.device), member.storage
+        if storage.sparse_dims and task == STEP:
+            storage = sparse.choose_rows(
+                member, groups[member.group]["lazy"], owed[member.trace], name
+            )
+        if name == "torch":  # It indexes tensors logically, whatever their layout.
+            storage = replace(storage, permuted_dims=0)
+        alike.setdefault((member.trace, storage, member.param.device, name), []).append(member)
+    for (trace, storage, _, name), batch in alike.items():
+        program = plan(trace, storage, Step(owed[trace]) if task == STEP else task)
+        size = len(batch)
+        if trace.uses_matrices:
+            size = max(1, LARGEST_MATRIX_BATCH // max(1, batch[0].param.numel()))
+        for start in range(0, len(batch), size):
+            yield Bucket(program, batch[start : start + size], groups, DIALECTS[name])
+
+
 def _agreements(buckets: Sequence[Bucket]) -> dict[tuple[str, str], set[tuple[int, int]]]:
     """For each hyperparameter that model-wide state reads, the groups and columns that hold it."""
     recipes: dict[str, dict[str, Any]] = {}
@@ -116,7 +157,7 @@ def _agreements(buckets: Sequence[Bucket]) -> dict[tuple[str, str], set[tuple[in
             raise RuleError(
                 "its parameter groups would advance the model-wide state in different ways. Give "
                 "them the same options.",
-                bucket.members[0].trace.assignments[0].location,
+                bucket.members[0].trace.location,
                 program.name,
             )
         for name in shared.hyperparameters:

@@ -9,25 +9,27 @@ from typing import Any
 from torch import Tensor
 
 from symstep.rules.language import Rule, Trace
+from symstep.rules.language.hyperparameters import Input, Keyword
 
-from .groups import SETTINGS, Group, Member
+from .groups import SETTINGS, Group
+from .members import Member
 from .watch import same_objects
 
 _settings_of = itemgetter(*SETTINGS)
 
 
 class Settings:
-    """`numbers` has each group's hyperparameters: floats, and tensors on an accelerator."""
+    """`numbers` has each group's hyperparameters: floats, `Input`s and device tensors."""
 
     def __init__(
         self, groups: Sequence[Group], rules: Mapping[str, Rule], members: Sequence[Member]
     ) -> None:
         self._rules = rules
         self._fixed = list(map(_settings_of, groups))
-        self._readers = [itemgetter(*SETTINGS, *rules[group["rule"]].keywords) for group in groups]
-        self._traces: list[dict[int, Trace]] = [{} for _ in groups]
+        self._readers = [itemgetter(*SETTINGS, *rules[group["rule"]].settable) for group in groups]
+        self._traces: list[dict[Trace, tuple[int, ...]]] = [{} for _ in groups]
         for member in members:
-            self._traces[member.group][member.param.ndim] = member.trace
+            self._traces[member.group][member.trace] = tuple(member.param.shape)
         self._values: list[Any] = []
         self.numbers: list[list[Any]] = []
 
@@ -45,7 +47,7 @@ class Settings:
         for group, traces in zip(groups, self._traces, strict=True):
             rule = self._rules[group["rule"]]
             binding = rule.bind(group)
-            if any(rule.variant(binding, rank) is not trace for rank, trace in traces.items()):
+            if any(rule.variant(binding, shape) is not trace for trace, shape in traces.items()):
                 return False
             numbers.append([x if type(x) is float else _read(x) for x in binding.numbers])
         self.numbers = numbers
@@ -53,8 +55,14 @@ class Settings:
         return True
 
 
-def _read(tensor: Tensor) -> Any:
-    if not tensor.is_cpu:
+def with_inputs(numbers: list[list[Any]], inputs: Mapping[str, Any]) -> list[list[Any]]:
+    """Put in what this call of `step` was given."""
+    read = {name: _read(Keyword(name).read_number(value)) for name, value in inputs.items()}
+    return [[read.get(x.name, 0.0) if type(x) is Input else x for x in row] for row in numbers]
+
+
+def _read(tensor: Any) -> Any:
+    if not (isinstance(tensor, Tensor) and tensor.is_cpu):
         return tensor
     if math.isnan(value := float(tensor.item())):
         raise ValueError("A hyperparameter given as a tensor is NaN.")

@@ -1,16 +1,18 @@
 """Keep `optimizer.state` in the form that the kernels need."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from math import prod
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import Scope, StateSpec
+from symstep.codegen.ir import Scope
+from symstep.codegen.program import StateSpec
 
 from . import flat, layout
-from .groups import Member, scalar_device
+from .members import Member, scalar_device
 
 Entry = dict[str, Any]
 State = MutableMapping[Tensor, Entry]
@@ -46,12 +48,14 @@ def conformed(
         _settle_flags(found, specs, last_seen.get(member.param, {}))
         entries[member.param] = entry = {spec.key: None for spec in specs} | found
         for spec in specs:
-            value, request = entry[spec.key], _request(spec, member.param)
+            value, request = entry[spec.key], _request(spec, member)
             if value is None:
                 value = float(spec.initial) if _is_constant(spec.initial) else 0.0
-            _check_fits(value, spec, member)
-            if copy or not _is_usable(value, request, member.param):
-                pending = elements if spec.scope is Scope.ELEMENT else scalars
+            elif not copy and spec.domain.is_array and getattr(value, "ndim", None) == 0:
+                value = value.expand(request.shape) if request.shape else value
+            _check_fits(value, spec, request, member)
+            if copy or not _is_usable(value, request):
+                pending = elements if spec.domain.is_array else scalars
                 pending.append(_Pending(entry, spec.key, request, value))
     for pending, alignment in ((elements, flat.STATE_ALIGNMENT), (scalars, 8)):
         pending.sort(key=lambda item: item.key)
@@ -81,28 +85,49 @@ def _model_wide(members: Sequence[Member], state: Mapping[Tensor, Entry]) -> dic
     return shared
 
 
+def marks(entry: Entry) -> Entry:
+    """What tells later whether an entry's tensors were replaced or written from outside."""
+    return {key: (value, value._version) for key, value in entry.items() if _has_version(value)}
+
+
+def _has_version(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_inference()
+
+
 def _settle_flags(entry: Entry, specs: Sequence[StateSpec], last_seen: Entry) -> None:
     """State that is missing starts afresh, and state that came from outside has started."""
+
+    def is_untouched(key: str) -> bool:
+        seen, version = last_seen.get(key, (None, None))
+        return entry[key] is seen and seen._version == version
+
     for spec in specs:
-        if spec.flag:
-            value, flag = entry.get(spec.key), entry.get(spec.flag)
-            was_replaced = value is not last_seen.get(spec.key) and flag is last_seen.get(spec.flag)
-            if value is None or flag is None or was_replaced:
-                entry[spec.flag] = float(value is not None)
+        if spec.flag and entry.get(spec.key) is None:
+            entry[spec.flag] = 0.0
+        elif spec.flag and (
+            entry.get(spec.flag) is None or (is_untouched(spec.flag) and not is_untouched(spec.key))
+        ):
+            entry[spec.flag] = 1.0
 
 
-def _request(spec: StateSpec, param: Tensor) -> flat.Request:
+def _request(spec: StateSpec, member: Member) -> flat.Request:
+    param, dtype = member.param, getattr(torch, spec.dtype)
+    if not spec.domain.is_array:
+        return flat.Request((), (), dtype, scalar_device(param), 8)
     if spec.scope is Scope.ELEMENT:
-        return flat.Request.like(param, getattr(torch, spec.dtype))
-    return flat.Request((), (), torch.float64, scalar_device(param), 8)
+        return flat.Request.like(param, dtype)
+    shape = spec.domain.shape_for(param.shape)
+    order = member.storage.order if spec.scope is Scope.AXIS else range(len(shape))
+    strides = layout.strides_for(shape, order)
+    return flat.Request(shape, strides, dtype, param.device, prod(shape) * dtype.itemsize)
 
 
-def _check_fits(value: Any, spec: StateSpec, member: Member) -> None:
+def _check_fits(value: Any, spec: StateSpec, request: flat.Request, member: Member) -> None:
     if isinstance(value, Real):
         return
     if not isinstance(value, Tensor) or value.is_complex() or value.is_meta:
         raise ValueError(f"The state `{spec.key}` of {member.label()} is not a tensor of reals.")
-    shape = member.param.shape if spec.scope is Scope.ELEMENT else torch.Size()
+    shape = request.shape
     if value.shape != shape and (shape or value.numel() != 1):
         raise ValueError(
             f"The state `{spec.key}` of {member.label()} has the shape {list(value.shape)}, but "
@@ -110,11 +135,11 @@ def _check_fits(value: Any, spec: StateSpec, member: Member) -> None:
         )
 
 
-def _is_usable(value: Any, request: flat.Request, param: Tensor) -> bool:
+def _is_usable(value: Any, request: flat.Request) -> bool:
     return (
         isinstance(value, Tensor)
         and (value.dtype, value.device, value.shape)
         == (request.dtype, request.device, request.shape)
         and not (layout.why_unsupported(value) or value.is_inference())
-        and (layout.lies_like(value, param) if request.shape else layout.holds_its_values(value))
+        and layout.has_strides(value, request.strides)
     )

@@ -13,7 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from symstep.codegen.ir import TABLES, DType, Program, Scope
+from symstep.codegen.ir import DType, Scope
+from symstep.codegen.program import TABLES, Program
 from symstep.codegen.source import render
 
 from . import cache, triton_library
@@ -21,7 +22,7 @@ from . import cache, triton_library
 SIGNATURE = {name: {DType.I64: "*i64", DType.F64: "*fp64"}[dtype] for name, dtype in TABLES.items()}
 
 # A tensor stage reads and then rewrites scalars, which is free of races only within one warp.
-_THREADS = {Scope.TENSOR: 1, Scope.ELEMENT: 128}
+_THREADS = {Scope.TENSOR: 1, Scope.AXIS: 128, Scope.ELEMENT: 128}
 # Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _HELPERS = cache.digest([Path(triton_library.__file__), Path(__file__)])
@@ -41,15 +42,18 @@ def current_target() -> GPUTarget:
 
 
 def compile_program(program: Program, target: GPUTarget, device: Any = None) -> list[Any]:
-    """One compiled kernel for each stage, loaded onto the current device if one is named."""
+    """A kernel for each fused stage, loaded onto the current device if one is named."""
     if triton_library.INTERPRETING:
         raise ValueError("Triton cannot compile for a GPU while TRITON_INTERPRET is set.")
     source = render(program, "triton")
 
     def build(module: ModuleType, folder: Path | None) -> list[Any]:
-        kernels = []
+        kernels: list[Any] = []
         with _binaries_in(folder):
             for name, stage in zip(source.kernels, program.kernels, strict=True):
+                if stage.scope is Scope.MATRIX:
+                    kernels.append(None)
+                    continue
                 warps = max(1, _THREADS[stage.scope] // target.warp_size)
                 options = {"num_warps": warps, **_OPTIONS}
                 function = ASTSource(getattr(module, name), SIGNATURE)

@@ -5,10 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-__all__ = ["block_at", "finish_max", "finish_sum", "libdevice", "partial_max", "partial_sum"]
-
 INTERPRETING: bool = triton.knobs.runtime.interpret
 _CHUNK = tl.constexpr(256)
+_PARTS_IN_FLIGHT = tl.constexpr(8)
 
 
 class _InterpretedLibdevice:
@@ -33,7 +32,7 @@ class _InterpretedLibdevice:
 if INTERPRETING:
     libdevice: Any = _InterpretedLibdevice()
 else:
-    from triton.language.extra import libdevice  # type: ignore[no-redef]
+    from triton.language.extra import libdevice as libdevice  # type: ignore[no-redef]
 
 
 @triton.jit
@@ -46,10 +45,26 @@ def block_at(address: tl.tensor, dtype: tl.constexpr, start: tl.tensor, mask: tl
 
 
 @triton.jit
+def array_at(address: tl.tensor, dtype: tl.constexpr, aligned: tl.constexpr):  # type: ignore[no-untyped-def]
+    pointer = address.to(tl.pointer_type(dtype))
+    if aligned:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def only_if(guard: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    needed = guard != 0
+    if mask is not None:
+        needed = tl.where(needed, mask, False)
+    return needed
+
+
+@triton.jit
 def partial_sum(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if mask is not None:
         values = tl.where(mask, values, 0.0)
-    return tl.sum(values, 0)
+    return tl.sum(values)
 
 
 @triton.jit
@@ -57,8 +72,42 @@ def partial_max(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`tl.max` drops NaN, so NaN is looked for apart."""
     if mask is not None:
         values = tl.where(mask, values, float("-inf"))
-    has_nan = tl.max((values != values).to(tl.int32), 0) > 0
-    return tl.where(has_nan, float("nan"), tl.max(values, 0)).to(tl.float64)
+    has_nan = tl.max((values != values).to(tl.int32)) > 0
+    return tl.where(has_nan, float("nan"), tl.max(values)).to(tl.float64)
+
+
+@triton.jit
+def along_sum(values: tl.tensor, mask: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(mask, values, 0.0), axis, keep_dims=True)
+
+
+@triton.jit
+def along_max(values: tl.tensor, mask: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    values = tl.where(mask, values, float("-inf"))
+    has_nan = tl.max((values != values).to(tl.int32), axis, keep_dims=True) > 0
+    return tl.where(has_nan, float("nan"), tl.max(values, axis, keep_dims=True))
+
+
+@triton.jit
+def parts_sum(pointer: tl.tensor, step: tl.tensor, parts: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Add the arrays that the tiles along a reduced axis left, in a fixed order."""
+    running, part = tl.load(pointer, mask), parts * 0 + 1
+    while part < parts:
+        for _ in tl.static_range(_PARTS_IN_FLIGHT):
+            running += tl.load(pointer + part * step, only_if(part < parts, mask), 0.0)
+            part += 1
+    return running
+
+
+@triton.jit
+def parts_max(pointer: tl.tensor, step: tl.tensor, parts: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    running, part = tl.load(pointer, mask), parts * 0 + 1
+    while part < parts:
+        for _ in tl.static_range(_PARTS_IN_FLIGHT):
+            values = tl.load(pointer + part * step, only_if(part < parts, mask), float("-inf"))
+            running = tl.maximum(running, values, tl.PropagateNan.ALL)
+            part += 1
+    return running
 
 
 @triton.jit

@@ -29,12 +29,16 @@ class Snapshot:
     """The parameters and their state, as a plan saw them."""
 
     def __init__(
-        self, groups: Sequence[Group], state: Mapping[Tensor, Entry], stepped: Sequence[Tensor]
+        self,
+        groups: Sequence[Group],
+        state: Mapping[Tensor, Entry],
+        stepped: Sequence[Tensor],
+        watches_gradients: bool,
     ) -> None:
         self._sizes = list(map(len, map(_params_of, groups)))
         self._listed = list(chain.from_iterable(map(_params_of, groups)))
         taking_part = set(map(id, stepped))
-        self._idle = [param for param in self._listed if id(param) not in taking_part]
+        self._idle = [p for p in self._listed if watches_gradients and id(p) not in taking_part]
         self._stepped, self._guard = stepped, guard(stepped)
         self._owners = list(state)
         self._values = _values_of(state)

@@ -8,7 +8,7 @@ from support import ROOT, assert_close, assert_same, clones, parameters, python,
 import symstep
 from symstep import norm, rule, rules
 from symstep.codegen.compiler import program_of
-from symstep.codegen.ir import PER_ELEMENT, Op, Scope
+from symstep.codegen.ir import ARRAYS, Op, Scope
 
 
 @rule
@@ -32,7 +32,7 @@ def test_stages_load_once_store_once_and_hold_no_scalar_work(name):
     stored = [place for stage in stages for place in stage.writes]
     assert len(stored) == len(set(stored))
     for stage in stages:
-        loaded = [place for place in stage.reads.values() if place.kind in PER_ELEMENT]
+        loaded = [place for place in stage.reads.values() if place.kind in ARRAYS]
         assert len(loaded) == len(set(loaded))
         for node in stage.body:
             if node.op is not Op.CONSTANT:

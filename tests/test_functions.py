@@ -154,3 +154,17 @@ def test_scalars_are_computed_in_float64(backend):
     p.grad = torch.ones(1)
     symstep.Optimizer([p], symstep.rule(complement), backend=backend).step()
     assert p.item() == torch.tensor(1 - 0.9999).item()
+
+
+def test_conditions_on_the_step_combine_with_conditions_on_elements(backend):
+    def mixed(w, g, s):
+        late, positive = s.t > 1, g > 0
+        parts = late & positive, late | positive, late ^ positive
+        return 1000 * w + sum(symstep.where(part, 10**n, 0) for n, part in enumerate(parts))
+
+    p = torch.zeros(2)
+    p.grad = torch.tensor([-1.0, 1.0])
+    optimizer = symstep.Optimizer([p], symstep.rule(mixed), backend=backend)
+    optimizer.step()
+    optimizer.step()
+    assert p.tolist() == [110, 110_011]

@@ -218,7 +218,7 @@ def test_a_rule_can_derive_its_step_with_sympy():
 
 def test_options_and_rank_are_plain_python_while_tracing():
     @rule
-    def shaped(w, g, s, *, rounds=option(2), mode="half", cap=None):  # noqa: B008
+    def shaped(w, g, s, *, rounds=option(2), mode="half", cap=None):
         for _ in range(rounds):
             g = g / 2 if mode == "half" else g * 2
         g = g if cap is None else sympy.Min(g, cap)
@@ -339,3 +339,77 @@ def test_each_catalogue_rule_traces_and_cites_its_source(name):
     assert found.equations[-1].lhs.name == "w_next"
     assert "Matches" in found.__doc__
     assert pickle.loads(pickle.dumps(found)) is found
+
+
+def stepped(function, grad, steps=1):
+    p = torch.ones(len(grad))
+    p.grad = torch.tensor(grad)
+    optimizer = symstep.Optimizer([p], rule(function))
+    for _ in range(steps):
+        optimizer.step()
+    return p.tolist()
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda g: symstep.where(abs(g) < math.inf, g, 0),
+        lambda g: symstep.where(symstep.isfinite(g), g, 0),
+        lambda g: symstep.where(~symstep.isfinite(g), 0, g),
+        lambda g: symstep.where(~(abs(g) < 10), 0, g),
+    ],
+)
+def test_a_guard_against_nan_is_not_simplified_away(guarded):
+    assert stepped(lambda w, g, s: w - guarded(g), [2.0, math.inf, math.nan]) == [-1, 1, 1]
+
+
+def test_diff_sees_through_named_equations():
+    def penalised(w, g, s):
+        s.square = w**2
+        s.penalty = 3 * s.square
+        return w - sympy.diff(s.penalty, w)
+
+    assert stepped(penalised, [0.0]) == [-5]
+
+
+def test_rules_called_from_one_rule_keep_their_state_apart():
+    def both(w, g, s):
+        first = symstep.rules.adam(w, g, s, lr=0.1)
+        symstep.rules.lion(w, g, s)
+        s.init(seen=0)
+        s.seen = s.exp_avg
+        return first
+
+    assert stepped(both, [1.0], steps=2) == pytest.approx([0.8])
+    assert [v.name for v in rule(both).trace().state][:3] == [
+        "exp_avg",
+        "exp_avg_sq",
+        "lion_exp_avg",
+    ]
+
+
+def misspelt_assignment(w, g, s):
+    s.init(v=1)
+    s.vv = s.v + g**2
+    return w - g / s.v
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (misspelt_assignment, "Did you mean `s.v`"),
+        (lambda w, g, s: w if s.t in {1, 2} else g, "`in`"),
+        (lambda w, g, s: sympy.diff(symstep.norm(w), w), "one element's term"),
+        (lambda w, g, s: 2 * symstep.rules.sgd(w, g, s), r"`\.update`"),
+        (lambda w, g, s: (g + w).ndim, "`w.ndim`"),
+        (lambda w, g, s: g * (w > 0), r"where\(condition, 1, 0\)"),
+    ],
+)
+def test_more_mistakes_name_the_way_out(function, message):
+    with pytest.raises(RuleError, match=message):
+        rule(function)
+
+
+def test_none_and_a_number_are_different_variants_of_a_keyword():
+    limited = rule(lambda w, g, s, *, limit=None: w - (g if limit is None else limit))
+    assert limited.trace(limit=None) is not limited.trace(limit=2.0)

@@ -19,6 +19,7 @@ from support import (
 
 import symstep
 from symstep import rules
+from symstep.codegen.compiler import STEP
 from symstep.runtime import backends, cache
 
 
@@ -41,14 +42,14 @@ def test_groups_have_their_own_hyperparameters_and_options(backend):
 def test_any_hyperparameter_may_change_on_any_step_without_a_recompile(backend):
     ours, theirs = twins("AdamW", backend, betas=[0.9, 0.99])
     run(ours, theirs)
-    plan, kernels = ours._plan, len(cache._loaded)
+    plan, kernels = ours._engine.plans[STEP], len(cache._loaded)
     for step in range(5):
         for optimizer in (ours, theirs):
             group = optimizer.param_groups[0]
             group.update(lr=np.float64(0.01 * step), eps=10.0**-step, weight_decay=step % 2)
             group["betas"] = (0.1 * step, 0.9)
         run(ours, theirs)
-    assert (ours._plan, len(cache._loaded)) == (plan, kernels)
+    assert (ours._engine.plans[STEP], len(cache._loaded)) == (plan, kernels)
     assert_close(params_of(ours), params_of(theirs))
 
 
@@ -279,3 +280,40 @@ def test_a_refused_step_writes_nothing(spoil):
         with pytest.raises(ValueError, match=r"\w"):
             optimizer.step()
     assert_same(snapshot(optimizer), before)
+
+
+def test_groups_stay_the_users_own_and_may_come_from_anywhere():
+    a, b = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    group = {"params": [a], "lr": 1.0}
+    optimizer = symstep.optim.SGD(symstep.optim.Adam([group]).param_groups)
+    optimizer.param_groups.append(optimizer.defaults | {"params": [b], "lr": 0.25})
+    group["lr"] = 0.5
+    a.grad, b.grad = torch.ones(1), torch.ones(1)
+    optimizer.step()
+    assert (a.item(), b.item()) == (0.5, 0.75)
+
+
+def test_state_written_in_place_before_the_first_step_counts_as_started():
+    p = torch.zeros(1, requires_grad=True)
+    optimizer = symstep.Optimizer([p], rules.sgd, lr=1, momentum=0.5)
+    optimizer.state[p]["momentum_buffer"].fill_(10)
+    p.grad = torch.ones(1)
+    optimizer.step()
+    assert p.item() == -6
+
+
+def test_a_hyperparameter_may_change_how_large_a_state_has_to_be():
+    @symstep.rule
+    def adaptive(w, g, s, *, adapt=0.0):
+        s.init(gain=1)
+        if symstep.nonzero(adapt):
+            s.gain = s.gain + adapt * g
+        return w - s.gain
+
+    p = torch.zeros(2)
+    p.grad = torch.tensor([1.0, 2.0])
+    optimizer = symstep.Optimizer([p], adaptive)
+    for optimizer.param_groups[0]["adapt"] in (0.0, 1.0, 0.0):
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert p.tolist() == [-5, -7]

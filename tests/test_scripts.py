@@ -46,3 +46,15 @@ def test_the_gpu_check_rehearses_on_the_cpu(tmp_path):
     assert "site" in (tmp_path / "import.log").read_text()
     (cell,) = json.loads((tmp_path / "results.json").read_text())["cells"]
     assert "torch fused" in cell["checked_against"]
+
+
+def test_a_classifier_trains_from_a_solver_file(tmp_path):
+    text = python(ROOT / "examples/caffe_digits.py", cwd=tmp_path).stdout
+    assert float(re.findall(r"accuracy (\S+)", text)[-1]) > 0.9
+
+
+def test_ftrl_learns_and_ends_with_exact_zeros(tmp_path):
+    text = python(ROOT / "examples/sparse_ftrl.py", cwd=tmp_path).stdout
+    zeros, seen = map(int, re.search(r"zeros: (\d+) of the (\d+)", text).groups())
+    assert float(re.search(r"accuracy: (\S+)", text)[1]) > 0.8
+    assert seen / 3 < zeros < seen

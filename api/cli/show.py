@@ -6,9 +6,10 @@ from typing import Any
 
 from symstep.codegen.compiler import program_of
 from symstep.codegen.formats import STORED_AS
-from symstep.codegen.ir import Program
+from symstep.codegen.program import Program
 from symstep.codegen.source import render
 from symstep.rules import CATALOGUE
+from symstep.rules.language.rule import EXAMPLE_SHAPE
 
 from .lookup import add_rule_arguments, find_rule
 
@@ -22,7 +23,7 @@ def add_commands(commands: Any) -> None:
     show.add_argument("--as", dest="form", choices=FORMS, default="equations")
     show.add_argument("--arch", default="sm_90", help="for ptx: sm_90, or gfx942 for AMD assembly")
     show.add_argument("--dtype", choices=STORED_AS, default="float32", help="of the parameters")
-    show.add_argument("--rank", type=int, default=2, help="of the parameters")
+    show.add_argument("--shape", type=int, nargs="*", default=EXAMPLE_SHAPE, help="of a parameter")
     show.set_defaults(run=_show)
 
 
@@ -35,7 +36,7 @@ def _list(options: argparse.Namespace) -> None:
 
 def _show(options: argparse.Namespace) -> None:
     rule = find_rule(options.rule)
-    program = program_of(rule, dtype=options.dtype, rank=options.rank, **dict(options.settings))
+    program = program_of(rule, dtype=options.dtype, shape=options.shape, **dict(options.settings))
     if options.form == "equations":
         print(*program.equations, sep="\n")
     elif options.form == "ptx":
@@ -52,4 +53,4 @@ def _assembly(program: Program, arch: str) -> str:
         raise ValueError("--as ptx needs Triton, which is available on Linux.") from None
     target = target_named(arch)
     form = "ptx" if target.backend == "cuda" else "amdgcn"
-    return "\n".join(kernel.asm[form] for kernel in compile_program(program, target))
+    return "\n".join(kernel.asm[form] for kernel in compile_program(program, target) if kernel)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from symstep import rules
 from symstep.codegen.lowering import FLAG_SUFFIX
 from symstep.rules.language import Rule
-from symstep.rules.language.tracer import STEP_KEY
+from symstep.rules.language.trace import STEP_KEY
 
 from .face import Face
 
@@ -28,11 +28,30 @@ class DropIn(Face):
 
     def _build(self, params: ParamsT, values: dict[str, Any], shared: dict[str, Any]) -> None:
         hints = {name: values.pop(name) for name in _IMPLEMENTATION_HINTS if name in values}
-        defaults = self.twin([torch.zeros(1, device="cpu")], **values).defaults | hints
-        if defaults["differentiable"]:
+        defaults = self.twin([torch.zeros(1, 1, device="cpu")], **values).defaults | hints
+        if defaults.get("differentiable"):
             raise ValueError("differentiable=True is not supported: the kernels work in place.")
         self._twin_keywords = list(defaults)
         super()._build(params, defaults, shared)
+        self._wait_for_first_step()
+
+    def state_dict(self) -> dict[str, Any]:
+        state_dict = super().state_dict()
+        self._wait_for_first_step()
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._wait_for_first_step()
+
+    def _wait_for_first_step(self) -> None:
+        """Show no state while a checkpoint would hold none.
+
+        `torch.distributed.checkpoint` then takes a step to get its template, as it does for torch.
+        """
+        entries = (entry for entry in self.state.values() if isinstance(entry, dict))
+        if all(_unstarted(entry) and not entry[STEP_KEY] for entry in entries):
+            self.state.clear()
 
     def _keywords(self, rule: Rule) -> list[str]:
         return self._twin_keywords
@@ -41,14 +60,16 @@ class DropIn(Face):
         """torch has no flags: there, a parameter whose state has not started has no entry."""
         state_dict = super()._export(state_dict)
         for key, entry in list(state_dict["state"].items()):
-            flags = [name for name in entry if name.endswith(FLAG_SUFFIX)]
-            for flag in flags:
-                if not entry.pop(flag):
-                    del entry[flag.removesuffix(FLAG_SUFFIX)]
-                    if not entry[STEP_KEY]:
-                        del state_dict["state"][key]
-                        break
+            if (unstarted := _unstarted(entry)) and not entry[STEP_KEY]:
+                del state_dict["state"][key]
+            for name in [*unstarted, *(name for name in entry if name.endswith(FLAG_SUFFIX))]:
+                del entry[name]
         return state_dict
+
+
+def _unstarted(entry: dict[str, Any]) -> list[str]:
+    flags = (name for name in entry if name.endswith(FLAG_SUFFIX))
+    return [flag.removesuffix(FLAG_SUFFIX) for flag in flags if not entry[flag]]
 
 
 class SGD(DropIn):
@@ -82,12 +103,18 @@ class RAdam(DropIn):
 class Adagrad(DropIn):
     rule, twin = rules.adagrad, torch.optim.Adagrad
 
-    def _keep_state_for(self, members: Any) -> None:
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
         """torch's Adagrad fills its sums when it is built, and expects them in any checkpoint."""
-        for member in members:
-            entry = self.state.setdefault(member.param, {})
-            entry.setdefault("sum", self.param_groups[member.group]["initial_accumulator_value"])
-        super()._keep_state_for(members)
+        super().add_param_group(param_group)
+        if self._is_built:
+            self._wait_for_first_step()
+
+    def _wait_for_first_step(self) -> None:
+        for group in self.param_groups:
+            for entry in filter(None, map(self.state.get, group["params"])):
+                if _unstarted(entry):
+                    entry["sum"].fill_(group["initial_accumulator_value"])
+                    entry["sum" + FLAG_SUFFIX].fill_(1)
 
 
 class Adadelta(DropIn):
@@ -100,3 +127,18 @@ class RMSprop(DropIn):
 
 class Rprop(DropIn):
     rule, twin = rules.rprop, torch.optim.Rprop
+
+
+class SparseAdam(DropIn):
+    """Adam on the rows that a sparse gradient lists. A dense gradient lists them all."""
+
+    rule, twin = rules.adam_early_eps, torch.optim.SparseAdam
+    _shared_defaults: ClassVar = {"lazy": True}
+
+
+class Adafactor(DropIn):
+    rule, twin = rules.adafactor, torch.optim.Adafactor
+
+
+class Muon(DropIn):
+    rule, twin = rules.muon, torch.optim.Muon

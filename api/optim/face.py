@@ -14,20 +14,22 @@ _SHARED = [
     for parameter in inspect.signature(Optimizer.__init__).parameters.values()
     if parameter.kind is Parameter.KEYWORD_ONLY
 ]
-"""`backend`, `flatten`, `seed` and the formats."""
+"""`backend`, `flatten`, `seed`, the formats and the like."""
 
 
 class Face(Optimizer):
     """A subclass that names a `rule` gets a constructor with that rule's keywords."""
 
     rule: ClassVar[Rule]
+    _shared_defaults: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "rule" not in vars(cls):
             return
         leading = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
-        signature = Signature([*leading, *cls._parameters(), *_SHARED])
+        common = [p.replace(default=cls._shared_defaults.get(p.name, p.default)) for p in _SHARED]
+        signature = Signature([*leading, *cls._parameters(), *common])
 
         def __init__(self: Face, *args: Any, **keywords: Any) -> None:
             try:
@@ -50,7 +52,7 @@ class Face(Optimizer):
     @classmethod
     def _parameters(cls) -> list[Parameter]:
         kind = Parameter.POSITIONAL_OR_KEYWORD
-        return [Parameter(k.name, kind, default=k.default) for k in cls.rule.keywords.values()]
+        return [Parameter(k.name, kind, default=k.default) for k in cls.rule.settable.values()]
 
     def _build(self, params: ParamsT, values: dict[str, Any], shared: dict[str, Any]) -> None:
         Optimizer.__init__(self, params, self.rule, **shared, **values)

@@ -6,19 +6,24 @@ from .functions import (
     amin,
     descend,
     first,
+    isfinite,
+    machine_epsilon,
     mean,
     nonzero,
     norm,
+    normal,
     numel,
     rms,
     size,
     total,
+    uniform,
     where,
 )
-from .hyperparameters import Decay, Hyper, NonNegative, Range, option
+from .hyperparameters import Decay, Hyper, NonNegative, Range, option, step_input
+from .matrices import call, matmul, reshape, transpose
+from .operands import Descent, State
 from .rule import Rule, rule
 from .trace import Trace
-from .tracer import Descent, State
 
 __all__ = [
     "Decay",
@@ -32,16 +37,25 @@ __all__ = [
     "Trace",
     "amax",
     "amin",
+    "call",
     "descend",
     "first",
+    "isfinite",
+    "machine_epsilon",
+    "matmul",
     "mean",
     "nonzero",
     "norm",
+    "normal",
     "numel",
     "option",
+    "reshape",
     "rms",
     "rule",
     "size",
+    "step_input",
     "total",
+    "transpose",
+    "uniform",
     "where",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 from sympy import Eq, Expr, Symbol
 
 from .errors import Location, RuleError, suggestion
-from .tracer import State, as_expression
+from .operands import State, as_expression
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class BareEquations:
     location: Location
 
     def __call__(self, w: Expr, g: Expr, s: State, /, **hyperparameters: Any) -> Expr:
-        tracer = s._tracer
+        tracer, names = s._tracer, s._names
         for position, equation in enumerate(self.equations, 1):
             if not isinstance(equation, Eq) or not isinstance(equation.lhs, Symbol):
                 raise RuleError(
@@ -41,7 +41,7 @@ class BareEquations:
                     f"the symbol `{name}` is never assigned and is not a keyword."
                     + (suggestion(name, known) or f" Pass `{name}=...` to make it one.")
                 )
-            return values[name] if name in values else tracer.read(name, self.location)
+            return values[name] if name in values else tracer.read((names, name), self.location)
 
         def translate(value: Any) -> Expr:
             expression = as_expression(value)
@@ -49,9 +49,9 @@ class BareEquations:
             return expression.xreplace({symbol: value_of(symbol.name) for symbol in symbols})
 
         for symbol, value in self.initial.items():
-            tracer.initialise(str(symbol), translate(value), self.location)
+            tracer.initialise((names, str(symbol)), translate(value), self.location)
         for position, (name, equation) in enumerate(zip(assigned, self.equations, strict=True), 1):
             if name == "w" and position == len(assigned):
                 return translate(equation.rhs)
-            values[name] = tracer.assign(name, translate(equation.rhs), self.location)
+            values[name] = tracer.assign((names, name), translate(equation.rhs), self.location)
         return values["w"]

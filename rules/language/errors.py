@@ -21,6 +21,8 @@ class Location(NamedTuple):
 class RuleError(ValueError):
     """A rule cannot be compiled as written. The message gives the place and the way out."""
 
+    depends_on_shape = False
+
     def __init__(self, problem: str, location: Location | None = None, rule: str = "") -> None:
         super().__init__(problem, location, rule)
         self.problem, self.location, self.rule = problem, location, rule

@@ -1,5 +1,6 @@
 """The functions that a rule calls beside SymPy's own."""
 
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
@@ -10,7 +11,10 @@ from sympy.logic.boolalg import Boolean
 
 from . import nodes
 from .errors import RuleError
-from .tracer import Descent, Tracer, as_expression, current_tracer
+from .operands import TRACER, Descent, as_expression
+from .tracer import Tracer
+
+Over = str | int | Sequence[int]
 
 _untraced_sites = count()
 
@@ -21,6 +25,11 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Expr:
     if not isinstance(condition, Boolean):
         raise RuleError(f"`where` takes a condition such as `x > 0` first, got `{condition}`.")
     return sympy.Piecewise((as_expression(if_true), condition), (as_expression(if_false), True))
+
+
+def isfinite(x: Any) -> Boolean:
+    """A condition that is false for NaN and for the infinities."""
+    return sympy.Abs(as_expression(x)) < nodes.Opaque(sympy.oo)
 
 
 def descend(update: Any, decay: Any = 0) -> Descent:
@@ -41,33 +50,33 @@ def first(state: Any) -> Expr:
     return _tracer("first").first_use_of(state)
 
 
-def total(x: Any, over: str = "tensor") -> Expr:
-    """The sum of `x` over each tensor, or over the whole model."""
+def total(x: Any, over: Over = "tensor") -> Expr:
+    """The sum of `x` over each tensor, the whole model, or some axes."""
     return _reduce(nodes.Total, x, over)
 
 
-def mean(x: Any, over: str = "tensor") -> Expr:
-    """The mean of `x` over each tensor, or over the whole model."""
+def mean(x: Any, over: Over = "tensor") -> Expr:
+    """The mean of `x` over each tensor, the whole model, or some axes."""
     return _reduce(nodes.Mean, x, over)
 
 
-def norm(x: Any, over: str = "tensor") -> Expr:
-    """The Euclidean norm of `x` over each tensor, or over the whole model."""
+def norm(x: Any, over: Over = "tensor") -> Expr:
+    """The Euclidean norm of `x` over each tensor, the whole model, or some axes."""
     return _reduce(nodes.Norm, x, over)
 
 
-def rms(x: Any, over: str = "tensor") -> Expr:
-    """The root of the mean square of `x` over each tensor, or over the whole model."""
+def rms(x: Any, over: Over = "tensor") -> Expr:
+    """The root of the mean square of `x` over each tensor, the whole model, or some axes."""
     return _reduce(nodes.Rms, x, over)
 
 
-def amax(x: Any, over: str = "tensor") -> Expr:
-    """The largest value of `x` in each tensor, or in the whole model."""
+def amax(x: Any, over: Over = "tensor") -> Expr:
+    """The largest value of `x` over each tensor, the whole model, or some axes."""
     return _reduce(nodes.Amax, x, over)
 
 
-def amin(x: Any, over: str = "tensor") -> Expr:
-    """The smallest value of `x` in each tensor, or in the whole model."""
+def amin(x: Any, over: Over = "tensor") -> Expr:
+    """The smallest value of `x` over each tensor, the whole model, or some axes."""
     return _reduce(nodes.Amin, x, over)
 
 
@@ -83,18 +92,36 @@ def size(x: Any, axis: int) -> Expr:
     return nodes.Size(as_expression(x), axis)
 
 
+def machine_epsilon() -> Expr:
+    """The spacing, at 1, of the numbers that elements are computed in."""
+    return nodes.Epsilon(Str(""))
+
+
+def uniform() -> Expr:
+    """Fresh noise for each element and step, uniform between 0 and 1."""
+    return nodes.Uniform(*_tracer("uniform").next_draw())
+
+
+def normal() -> Expr:
+    """Fresh noise for each element and step, normal with mean 0 and variance 1."""
+    return nodes.Normal(*_tracer("normal").next_draw())
+
+
 def _tracer(function: str) -> Tracer:
-    tracer = current_tracer()
+    tracer = TRACER.get(None)
     if tracer is None:
         raise RuleError(f"`{function}` works only inside a function decorated with `@rule`.")
     return tracer
 
 
-def _reduce(kind: type[nodes.Reduction], x: Any, over: str) -> Expr:
-    if over not in ("tensor", "model"):
-        raise RuleError(f"`over` is 'tensor' or 'model', got {over!r}.")
+def _reduce(kind: type[nodes.Reduction], x: Any, over: Any) -> Expr:
+    axes = over if isinstance(over, tuple | list | range) else [over]
+    if all(type(axis) is int for axis in axes):
+        return kind(as_expression(x), sympy.Tuple(*axes), Str(""))
+    if not isinstance(over, str) or over not in ("tensor", "model"):
+        raise RuleError(f"`over` is 'tensor', 'model', an axis or several axes, got {over!r}.")
     site = ""
     if over == "model":
-        tracer = current_tracer()
+        tracer = TRACER.get(None)
         site = tracer.call_site() if tracer else str(next(_untraced_sites))
     return kind(as_expression(x), Str(over), Str(site))

@@ -42,10 +42,25 @@ def option(value: Any) -> Any:
     return _Fixed(value)
 
 
-class Slots(NamedTuple):
+@dataclass(frozen=True)
+class Input:
+    """Stands for a number that each call of `step` supplies."""
+
+    name: str = ""
+
+
+def step_input() -> Any:
+    """Mark a keyword as given to each step: `loss=step_input()`, and `step(loss=...)`."""
+    return Input()
+
+
+@dataclass(frozen=True)
+class Slots:
     """Stands for a hyperparameter in a `Binding`'s form: one number, or a tuple of `length`."""
 
     length: int | None
+    absent: tuple[int, ...] = ()
+    """The members that are None, as they may be where the default's are."""
 
 
 _NUMBER = Slots(None)
@@ -57,7 +72,7 @@ class Binding(NamedTuple):
     form: tuple[Any, ...]
     """For each keyword, `Slots` or a one-tuple of the option's value."""
     numbers: list[Any]
-    """Floats and one-element tensors, in the order of `Trace.hyperparameters`."""
+    """Floats, one-element tensors and `Input`s, in the order of `Trace.hyperparameters`."""
 
 
 @dataclass(frozen=True)
@@ -66,28 +81,36 @@ class Keyword:
     default: Any = REQUIRED
     is_option: bool = False
     allowed: Range | None = None
+    is_input: bool = False
 
     @classmethod
     def declare(cls, name: str, default: Any, allowed: Range | None = None) -> "Keyword":
         if isinstance(default, _Fixed):
             return cls(name, default.value, is_option=True)
+        if isinstance(default, Input):
+            return cls(name, is_input=True)
         return cls(name, default, isinstance(default, bool | str), allowed)
 
     def read(self, value: Any, numbers: list[Any]) -> Any:
         """Append the value's numbers, and return its entry in the form."""
         if self.is_option:
             return (self._read_option(value),)
+        if self.is_input:
+            numbers.append(Input(self.name))
+            return _NUMBER
         undecided = self.default is None or self.default is REQUIRED
         if undecided and (value is None or isinstance(value, bool | str)):
             return (value,)
         is_tuple = isinstance(self.default, tuple | list)
         if not is_tuple and not (undecided and isinstance(value, tuple | list)):
-            numbers.append(self._read_number(value))
+            numbers.append(self.read_number(value))
             return _NUMBER
         if not hasattr(value, "__len__") or (is_tuple and len(value) != len(self.default)):
             raise ValueError(f"`{self.name}` takes {len(self.default)} numbers, got {value!r}")
-        numbers += map(self._read_number, value)
-        return Slots(len(value))
+        pairs = enumerate(zip(value, self.default, strict=True)) if is_tuple else ()
+        absent = tuple(n for n, (given, default) in pairs if given is default is None)
+        numbers += [self.read_number(x) for n, x in enumerate(value) if n not in absent]
+        return Slots(len(value), absent)
 
     def check_range(self, value: Any) -> None:
         numbers: list[Any] = []
@@ -95,7 +118,7 @@ class Keyword:
         if self.allowed and not all(float(number) in self.allowed for number in numbers):
             raise ValueError(f"Invalid `{self.name}`: {value!r}. It must be {self.allowed}.")
 
-    def _read_number(self, value: Any) -> Any:
+    def read_number(self, value: Any) -> Any:
         if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
             if not math.isnan(value):
                 return float(value)
@@ -120,12 +143,12 @@ class Keyword:
         raise ValueError(f"The option `{self.name}` must be a {kind.__name__}, got {value!r}")
 
 
-def keywords_of(function: Callable[..., Any]) -> tuple[Keyword, ...]:
+def keywords_of(function: Callable[..., Any], operands: int = 3) -> tuple[Keyword, ...]:
     """Read the keywords from a function `(w, g, s, *, ...)`."""
     parameters = list(inspect.signature(function).parameters.values())
-    leading, rest = parameters[:3], parameters[3:]
+    leading, rest = parameters[:operands], parameters[operands:]
     if (
-        len(leading) < 3
+        len(leading) < operands
         or any(p.kind > p.POSITIONAL_OR_KEYWORD or p.default is not p.empty for p in leading)
         or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in rest)
     ):

@@ -1,5 +1,6 @@
 """The SymPy functions that the language adds, and the list of all that a rule may use."""
 
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -15,9 +16,24 @@ from .errors import RuleError
 
 class _Real(Function):
     is_commutative = True
+    is_number = False
 
-    def _eval_is_real(self) -> bool:
+    @classmethod
+    def _should_evalf(cls, arg: Basic) -> int:
+        return -1
+
+    def _eval_is_extended_real(self) -> bool:
         return True
+
+    def _eval_derivative(self, symbol: Basic) -> Expr:
+        raise RuleError(f"`diff` cannot see into `{self}`. Differentiate one element's term.")
+
+
+class Opaque(_Real):
+    """Its argument, hidden from the simplifications that are wrong for NaN."""
+
+    def _sympystr(self, printer: Any) -> str:
+        return f"({printer._print(self.args[0])})"
 
 
 class Reduction(_Real):
@@ -35,11 +51,17 @@ class Reduction(_Real):
         return self.args[1] == Str("model")
 
     @property
+    def axes(self) -> tuple[int, ...] | None:
+        return tuple(map(int, self.args[1])) if isinstance(self.args[1], sympy.Tuple) else None
+
+    @property
     def site(self) -> str:
         return self.args[2].name
 
     def _sympystr(self, printer: Any) -> str:
         over = ", over='model'" if self.spans_model else ""
+        if self.axes is not None:
+            over = f", over={self.axes[0] if len(self.axes) == 1 else self.axes}"
         return f"{type(self).__name__.lower()}({printer._print(self.operand)}{over})"
 
 
@@ -71,6 +93,74 @@ class Size(_Real):
         return f"size({printer._print(self.args[0])}, {self.args[1]})"
 
 
+class Epsilon(_Real):
+    def _sympystr(self, printer: Any) -> str:
+        return "machine_epsilon()"
+
+
+class Noise(_Real):
+    """Arguments: the weight and the step, which it varies with, and the number of the draw."""
+
+    def _sympystr(self, printer: Any) -> str:
+        return f"{type(self).__name__.lower()}({self.args[2]})"
+
+
+class Uniform(Noise): ...
+
+
+class Normal(Noise): ...
+
+
+class MatrixFunction(_Real):
+    """Something that torch computes from whole tensors."""
+
+    def _sympystr(self, printer: Any) -> str:
+        shown = (printer._print(arg) for arg in self.args if arg != Str(""))
+        return f"{type(self).__name__.lower()}({', '.join(shown)})"
+
+
+class Matmul(MatrixFunction):
+    """Arguments: the two factors, and the name of the precision."""
+
+
+class Transpose(MatrixFunction): ...
+
+
+class Reshape(MatrixFunction): ...
+
+
+class Callee(sympy.Atom):
+    """A Python function, and the shapes of what it returns."""
+
+    __slots__ = ("function", "shapes")
+    function: Callable[..., Any]
+    shapes: tuple[tuple[int, ...], ...]
+
+    def __new__(cls, function: Callable[..., Any], shapes: Any) -> "Callee":
+        self = super().__new__(cls)
+        self.function, self.shapes = function, shapes
+        return self
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return self.name, self.shapes, id(self.function)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", "function")).strip("<>")
+
+    def _sympystr(self, printer: Any) -> str:
+        return self.name
+
+
+class Call(MatrixFunction):
+    """Arguments: a `Callee`, which of its results this is, and its operands."""
+
+    def _sympystr(self, printer: Any) -> str:
+        callee, result, *operands = self.args
+        text = f"{callee.name}({', '.join(map(printer._print, operands))})"
+        return f"{text}[{result}]" if len(callee.shapes) > 1 else text
+
+
 _FUNCTION_NAMES = """
     Abs sign floor ceiling frac Mod Min Max Heaviside exp log erf erfc
     sin cos tan cot sec csc sinc asin acos atan acot asec acsc atan2
@@ -88,7 +178,7 @@ _STRUCTURE = (
     *(sympy.re, sympy.im, sympy.arg, sympy.conjugate),
     *(Relational, boolalg.And, boolalg.Or, boolalg.Not, boolalg.Xor, boolalg.ITE),
     *(boolalg.BooleanAtom, sympy.Symbol, sympy.Number, sympy.NumberSymbol, Str),
-    *(Reduction, Numel, Size),
+    *(Opaque, Epsilon, Reduction, Numel, Size, Noise, MatrixFunction, Callee, sympy.Tuple),
 )
 
 

@@ -1,5 +1,6 @@
 """`Rule`: a function of symbols, its keywords, and the variants traced from it."""
 
+import contextlib
 import inspect
 import pkgutil
 import sys
@@ -12,11 +13,13 @@ from sympy import Eq
 from .bare import BareEquations
 from .errors import Location, RuleError, here
 from .hyperparameters import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
-from .trace import Trace
+from .trace import Shape, Trace
 from .tracer import Tracer, is_nonzero
 
-RESERVED = ("params", "rule", "backend", "flatten", "seed", "state_format", "weight_format")
+RESERVED = ("params", "rule", "backend", "flatten", "seed", "state_format", "weight_format", "lazy")
 """Keywords that belong to the optimizer."""
+EXAMPLE_SHAPE = (256, 512)
+"""What a rule is traced for when there is no parameter to ask."""
 
 
 class Rule:
@@ -68,6 +71,8 @@ class Rule:
     ) -> None:
         self.name, self.function, self.location, self.__doc__ = name, function, location, doc
         self.keywords = {keyword.name: keyword for keyword in keywords}
+        self.inputs = [keyword.name for keyword in keywords if keyword.is_input]
+        self.settable = {name: k for name, k in self.keywords.items() if not k.is_input}
         self._variants: dict[tuple[Any, ...], list[Trace]] = {}
         for taken in self.keywords.keys() & RESERVED:
             raise RuleError(f"`{taken}` is a keyword of the optimizer. Rename it.", location, name)
@@ -78,41 +83,46 @@ class Rule:
 
     @property
     def equations(self) -> list[Eq]:
-        """The equations at the default settings, in order. The last gives the new weight."""
+        """The equations at the default settings, in order."""
         return self.trace().equations
 
-    def trace(self, rank: int = 2, /, **values: Any) -> Trace:
+    def trace(self, shape: Shape = EXAMPLE_SHAPE, /, **values: Any) -> Trace:
         """The variant for these settings. A keyword with no default is taken to be a number."""
         refuse_unknown(values, self.keywords, self.name)
         values = dict.fromkeys(self.keywords, 1.0) | self.defaults | values
-        return self.variant(self.bind(values), rank)
+        return self.variant(self.bind(values), tuple(shape))
 
     def bind(self, values: Mapping[str, Any]) -> Binding:
         """Check the type of each keyword's value. Other keys are ignored."""
         numbers: list[Any] = []
+        if self.inputs:
+            values = {**values, **dict.fromkeys(self.inputs)}
         try:
             form = tuple([k.read(values[k.name], numbers) for k in self.keywords.values()])
         except KeyError as missing:
             raise TypeError(f"Rule {self.name!r} needs a value for {missing}.") from None
         return Binding(form, numbers)
 
-    def variant(self, binding: Binding, rank: int) -> Trace:
+    def variant(self, binding: Binding, shape: Shape) -> Trace:
         """Find the trace whose options and questions agree with the binding, or make it."""
         known = self._variants.setdefault(binding.form, [])
         for trace in known:
-            if trace.rank in (None, rank) and all(
+            if trace.fits(shape) and all(
                 is_nonzero(question, trace.hyperparameters, binding.numbers) == answer
                 for question, answer in trace.answers.items()
             ):
                 return trace
-        tracer = Tracer(self.name, list(self.keywords.values()), binding, rank)
+        tracer = Tracer(self.name, list(self.keywords.values()), binding, shape)
         known.append(trace := tracer.run(self.function, self.location))
         return trace
 
     def __call__(self, w: Any, g: Any, s: Any, /, **values: Any) -> Any:
-        """Use this rule inside another."""
+        """Use this rule inside another. Its state is its own, even if the names are the same."""
         refuse_unknown(values, self.keywords, self.name)
-        return self.function(w, g, s, **(self.defaults | values))
+        with s._tracer.own_names(f"{self.name}_") as own:
+            result = self.function(w, g, own, **(self.defaults | values))
+        s._tracer.adopt(own._names, s._names)
+        return result
 
     def __repr__(self) -> str:
         defaults = self.defaults
@@ -147,5 +157,17 @@ def rule(function: Callable[..., Any]) -> Rule:
     made = Rule.from_function(function.__name__, function, keywords, location, doc)
     # The tests trace the catalogue, so that importing it need not.
     if not (function.__module__ or "").startswith("symstep."):
-        made.trace()
+        _try_out(made)
     return made
+
+
+def _try_out(made: Rule) -> None:
+    """A rule for other ranks than the example's may fail on it, and waits for its parameters."""
+    try:
+        made.trace()
+    except RuleError as error:
+        for rank in (1, 3, 4) if error.depends_on_shape else ():
+            with contextlib.suppress(RuleError):
+                made.trace(EXAMPLE_SHAPE[:1] * rank)
+                return
+        raise

@@ -3,10 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from sympy import Eq, Expr, Symbol
 
+from . import nodes
 from .errors import Location
+
+Shape = tuple[int, ...]
+
+STEP_KEY, MODEL_STEP_KEY = "step", "model_step"
+"""The keys of `s.t` and `s.model_t` in `optimizer.state[p]`."""
 
 
 @dataclass(frozen=True)
@@ -42,23 +49,54 @@ class Trace:
     weight: Symbol
     gradient: Symbol
     step: Symbol
+    model_step: Symbol
+    new_weight: Symbol
     hyperparameters: tuple[Symbol, ...]
     state: tuple[StateVariable, ...]
     assignments: tuple[Assignment, ...]
-    """In the order written. The last is the new weight."""
+    """In the order written."""
+    views: Mapping[str, Assignment]
     answers: Mapping[Expr, bool]
     rank: int | None
-    """The rank that the rule was traced for, or None if it never asked."""
+    shape: Shape | None
+    """What the rule was traced for, or None if it never asked."""
 
     @property
     def equations(self) -> list[Eq]:
         return [assignment.equation for assignment in self.assignments]
 
+    @property
+    def location(self) -> Location:
+        return self.assignments[0].location
+
+    def atoms(self, kind: type) -> set[Any]:
+        values = [a.value for a in (*self.assignments, *self.views.values())]
+        return set().union(*(x.atoms(kind) for x in values + [v.initial for v in self.state]))
+
     @cached_property
-    def reads_step(self) -> bool:
-        return any(assignment.value.has(self.step) for assignment in self.assignments)
+    def symbols(self) -> set[Symbol]:
+        """Those that some equation reads."""
+        return self.atoms(Symbol)
+
+    @cached_property
+    def uses_axes(self) -> bool:
+        return any(reduction.axes is not None for reduction in self.atoms(nodes.Reduction))
+
+    @cached_property
+    def uses_matrices(self) -> bool:
+        return bool(self.atoms(nodes.MatrixFunction))
+
+    @cached_property
+    def uses_noise(self) -> bool:
+        return bool(self.atoms(nodes.Noise))
+
+    def fits(self, shape: Shape) -> bool:
+        return self.rank in (None, len(shape)) and self.shape in (None, shape)
 
     def describe(self) -> list[str]:
-        """The initial values and the equations, one line of text each."""
-        initial = [f"{v.previous} starts at {v.initial}" for v in self.state if v.initial != 0]
-        return initial + [f"{a.symbol} = {a.value}" for a in self.assignments]
+        """The initial values, the equations and the views, one line of text each."""
+        return [
+            *(f"{v.previous} starts at {v.initial}" for v in self.state if v.initial != 0),
+            *(f"{a.symbol} = {a.value}" for a in self.assignments),
+            *(f"view {name} = {view.value}" for name, view in self.views.items()),
+        ]

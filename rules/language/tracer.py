@@ -2,9 +2,8 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count, takewhile
 from types import FrameType
 from typing import Any
@@ -12,60 +11,17 @@ from typing import Any
 import sympy
 from sympy import Expr, Symbol
 from sympy.core.parameters import distribute
-from sympy.logic.boolalg import Boolean
 
-from .errors import Location, RuleError, callers, here, is_user_frame, raised_at, suggestion
-from .guards import BRANCH_ADVICE, guarding_python_operators
+from .errors import Location, RuleError, callers, is_user_frame, raised_at, suggestion
+from .guards import explain, guarding_python_operators
 from .hyperparameters import Binding, Keyword, Slots
 from .nodes import check_vocabulary
-from .trace import Assignment, StateVariable, Trace
+from .operands import TRACER, Count, Descent, Names, Operand, State, as_expression
+from .trace import MODEL_STEP_KEY, STEP_KEY, Assignment, Shape, StateVariable, Trace
 
-STEP_KEY = "step"
-"""The key of the step count in `optimizer.state[p]`."""
+Key = tuple[Names, str]
 
-_current: ContextVar["Tracer"] = ContextVar("tracer")
-
-
-def current_tracer() -> "Tracer | None":
-    return _current.get(None)
-
-
-@dataclass(frozen=True)
-class Descent:
-    """A rule's result with its two parts kept apart. The new weight is `w - decay - update`."""
-
-    update: Any
-    decay: Any
-
-
-class Operand(Symbol):
-    """The weight or the gradient."""
-
-    __slots__ = ()
-
-    @property
-    def ndim(self) -> int:
-        return _current.get().ask_rank()
-
-
-class State:
-    """The `s` of a rule: assign `s.x` to name an equation, and read it to use the value."""
-
-    def __init__(self, tracer: "Tracer") -> None:
-        object.__setattr__(self, "_tracer", tracer)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self._tracer.read(name, here())
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._tracer.assign(name, value, here())
-
-    def init(self, **initial: Any) -> None:
-        """Give state a starting value other than zero."""
-        for name, value in initial.items():
-            self._tracer.initialise(name, value, here())
+_BUILT_IN = ("t", "model_t", "init", "view")
 
 
 def is_nonzero(expression: Expr, symbols: Sequence[Symbol], numbers: Sequence[Any]) -> bool:
@@ -73,6 +29,8 @@ def is_nonzero(expression: Expr, symbols: Sequence[Symbol], numbers: Sequence[An
     if expression.is_Symbol:
         value = numbers[symbols.index(expression)]
         return not isinstance(value, float) or value != 0
+    if expression.is_Mul:  # Asked again whenever a scheduler steps, so it must be quick.
+        return all(is_nonzero(factor, symbols, numbers) for factor in expression.args)
     known = {s: sympy.Float(v) for s, v in zip(symbols, numbers, strict=True) if type(v) is float}
     return not expression.xreplace(known).is_zero
 
@@ -80,61 +38,101 @@ def is_nonzero(expression: Expr, symbols: Sequence[Symbol], numbers: Sequence[An
 class Tracer:
     """Collects one `Trace`."""
 
-    def __init__(self, name: str, keywords: Sequence[Keyword], binding: Binding, rank: int) -> None:
+    def __init__(
+        self, name: str, keywords: Sequence[Keyword], binding: Binding, shape: Shape
+    ) -> None:
         self._name = name
         self._numbers = binding.numbers
-        self._rank = rank
-        self._rank_was_read = False
+        self._shape = shape
+        self._asked: set[str] = set()
         self._symbols: dict[str, Symbol] = {}
         self.weight, self.gradient = self._fresh("w", Operand), self._fresh("g", Operand)
-        self._step = self._fresh("t")
+        self._step = self._fresh("t", Count)
+        self._model_step = self._fresh("model_t", Count)
         self._hyperparameters: list[Symbol] = []
         self._arguments = {
             keyword.name: self._argument(keyword.name, entry)
             for keyword, entry in zip(keywords, binding.form, strict=True)
         }
         self._assignments: list[Assignment] = []
-        self._latest: dict[str, Symbol] = {}
-        self._previous: dict[str, tuple[Symbol, Symbol, Location]] = {}
-        self._initial: dict[str, Expr] = {}
+        self._latest: dict[Key, Symbol] = {}
+        self._previous: dict[Key, tuple[Symbol, Symbol, Location]] = {}
+        self._initial: dict[Key, Expr] = {}
+        self._aliases: dict[Key, Key] = {}
+        self._views: dict[Key, Assignment] = {}
+        self._inputs = {self._arguments[k.name] for k in keywords if k.is_input}
+        self._names = [Names("")]
+        self._afterwards: list[Callable[[Expr], None]] = []
+        self._draws = count()
         self._answers: dict[Expr, bool] = {}
         self._sites: Counter[tuple[Any, ...]] = Counter()
         self._root: FrameType | None = None
 
     def run(self, function: Callable[..., Any], declared_at: Location) -> Trace:
-        token = _current.set(self)
+        token = TRACER.set(self)
         try:
-            with distribute(False), guarding_python_operators():
+            with distribute(False), guarding_python_operators(self._inline):
                 result, returned_at = self._call(function, declared_at)
                 self._finish(result, returned_at)
             return self._trace()
-        except RuleError as error:
-            location = error.location or raised_at(error) or declared_at
-            raise RuleError(error.problem, location, self._name) from None
         except Exception as error:
-            raise RuleError(_explain(error), raised_at(error) or declared_at, self._name) from error
+            known = error if isinstance(error, RuleError) else RuleError(explain(error))
+            location = known.location or raised_at(error) or declared_at
+            placed = RuleError(known.problem, location, self._name)
+            placed.depends_on_shape = bool(self._asked)
+            raise placed from (None if known is error else error)
         finally:
-            _current.reset(token)
+            TRACER.reset(token)
 
-    def read(self, name: str, location: Location) -> Symbol:
-        if name == "t":
-            return self._step
-        return self._latest[name] if name in self._latest else self._keep(name, location)
+    def read(self, key: Key, location: Location) -> Symbol:
+        if key[1] in ("t", "model_t"):
+            return self._step if key[1] == "t" else self._model_step
+        key = self._aliases.get(key, key)
+        return self._latest[key] if key in self._latest else self._keep(key, location)
 
-    def assign(self, name: str, value: Any, location: Location) -> Symbol:
-        if name in ("t", "init"):
-            raise RuleError(f"`s.{name}` is built in and cannot be assigned. Choose another name.")
-        self._latest[name] = self._record(name, value, location)
-        return self._latest[name]
+    def assign(self, key: Key, value: Any, location: Location) -> Symbol:
+        if key[1] in _BUILT_IN:
+            raise RuleError(
+                f"`s.{key[1]}` is built in and cannot be assigned. Choose another name."
+            )
+        key = self._aliases.get(key, key)
+        self._latest[key] = self._record(key[1], value, location)
+        return self._latest[key]
 
-    def initialise(self, name: str, value: Any, location: Location) -> None:
-        value = self._expression(value, location)
+    def initialise(self, key: Key, value: Any, location: Location) -> None:
+        key = self._aliases.get(key, key)
+        name, value = key[1], self._expression(value, location)
         inputs = {self.weight, self.gradient, self._step, *self._hyperparameters}
-        if name in self._previous and not value.free_symbols <= inputs:
+        if key in self._previous and not value.free_symbols <= inputs:
             raise RuleError(f"move `s.init({name}=...)` above the first use of `s.{name}`.")
-        if self._initial.setdefault(name, value) != value:
+        if self._initial.setdefault(key, value) != value:
             raise RuleError(f"`s.{name}` is initialised twice. Keep one `s.init({name}=...)`.")
-        self._keep(name, location)
+        self._keep(key, location)
+
+    def add_view(self, key: Key, value: Any, location: Location) -> None:
+        value = self._expression(value, location)
+        self._views[key] = Assignment(key[1], self._fresh(f"{key[1]}_view"), value, location)
+
+    @contextmanager
+    def own_names(self, prefix: str) -> Iterator[State]:
+        """An `s` for a wrapper. What finishes tracing sooner has the first claim to a name."""
+        names = Names(prefix)
+        yield State(self, names)
+        self._names.append(names)
+
+    def adopt(self, called: Names, caller: Names) -> None:
+        """Let a rule use the names of one that it has called, except those that it has itself."""
+        known = {key: key for key in (*self._previous, *self._latest)} | self._aliases
+        for (names, name), key in known.items():
+            if names is called and (caller, name) not in known:
+                self._aliases[caller, name] = key
+
+    def afterwards(self, action: Callable[[Expr], None]) -> None:
+        """Run more equations on the new weight, once every wrapper has had its say."""
+        self._afterwards.append(action)
+
+    def next_draw(self) -> tuple[Symbol, Symbol, int]:
+        return self.weight, self._step, next(self._draws)
 
     def first_use_of(self, state: Any) -> Symbol:
         for previous, is_first, _ in self._previous.values():
@@ -152,8 +150,12 @@ class Tracer:
         return self._answers[expression]
 
     def ask_rank(self) -> int:
-        self._rank_was_read = True
-        return self._rank
+        self._asked.add("rank")
+        return len(self._shape)
+
+    def ask_shape(self) -> Shape:
+        self._asked.add("shape")
+        return self._shape
 
     def call_site(self) -> str:
         """Name the running call in a way that is the same in every variant of the rule."""
@@ -162,10 +164,19 @@ class Tracer:
         self._sites[stack] += 1
         return f"{stack}#{self._sites[stack]}"
 
+    def _inline(self, value: Expr, variables: set[Symbol]) -> Expr:
+        """Write out the named equations that depend on these symbols."""
+        written: dict[Symbol, Expr] = {}
+        for a in self._assignments:
+            if a.symbol not in variables and a.value.free_symbols & (variables | written.keys()):
+                written[a.symbol] = a.value.xreplace(written)
+        return value.xreplace(written)
+
     def _fresh(self, name: str, kind: type = Symbol) -> Symbol:
+        """Not `real`: SymPy would take that for finite, and drop a test such as `abs(g) < oo`."""
         candidates = (name if n == 1 else f"{name}_{n}" for n in count(1))
         unused = next(candidate for candidate in candidates if candidate not in self._symbols)
-        self._symbols[unused] = kind(unused, real=True)
+        self._symbols[unused] = kind(unused, extended_real=True)
         return self._symbols[unused]
 
     def _argument(self, name: str, entry: Any) -> Any:
@@ -174,17 +185,21 @@ class Tracer:
         if entry.length is None:
             self._hyperparameters.append(self._fresh(name))
             return self._hyperparameters[-1]
-        members = [self._fresh(f"{name.removesuffix('s')}{n + 1}") for n in range(entry.length)]
-        self._hyperparameters += members
-        return tuple(members)
+        stem = name.removesuffix("s") if len(name) > 3 else name
+        members = {
+            n: self._fresh(f"{stem}{n + 1}") for n in range(entry.length) if n not in entry.absent
+        }
+        self._hyperparameters += members.values()
+        return tuple(map(members.get, range(entry.length)))
 
-    def _keep(self, name: str, location: Location) -> Symbol:
-        if name in (STEP_KEY, "t"):
+    def _keep(self, key: Key, location: Location) -> Symbol:
+        name = key[1]
+        if name in (STEP_KEY, MODEL_STEP_KEY, *_BUILT_IN):
             raise RuleError(f"`s.{name}` cannot be state. The step count is `s.t`.", location)
-        if name not in self._previous:
+        if key not in self._previous:
             symbols = self._fresh(f"{name}_prev"), self._fresh(f"{name}_is_first")
-            self._previous[name] = (*symbols, location)
-        return self._previous[name][0]
+            self._previous[key] = (*symbols, location)
+        return self._previous[key][0]
 
     def _record(self, name: str, value: Any, location: Location) -> Symbol:
         value = self._expression(value, location)
@@ -216,7 +231,7 @@ class Tracer:
             frames.append(frame)
             sys.setprofile(None)
 
-        state = State(self)
+        state = State(self, self._names[0])
         if profiler is None:  # A running profiler cannot always be put back, so it is left alone.
             sys.setprofile(note_frame)
         result = function(self.weight, self.gradient, state, **self._arguments)
@@ -235,70 +250,87 @@ class Tracer:
             parts = {"decay": result.decay, "update": result.update}
             named = [self._record(name, v, location) for name, v in parts.items() if v != 0]
             result = self.weight - sympy.Add(*named)
-        self._record("w_next", result, location)
+        self._new_weight = self._record("w_next", result, location)
+        for action in self._afterwards:
+            action(self._new_weight)
 
     def _trace(self) -> Trace:
-        state = []
-        for name, (previous, is_first, location) in self._previous.items():
-            if name not in self._latest and name not in self._initial:
-                hint = suggestion(name, self._latest, "s.")
+        state, public = [], self._settle(self._previous)
+        for key, (previous, is_first, location) in self._previous.items():
+            if key not in self._latest and key not in self._initial:
+                name, hint = key[1], self._nearest(key)
                 if name in self._arguments:
                     hint = f" The hyperparameter is plain `{name}`."
                 hint = hint or f" Assign it, or give it a fixed value with `s.init({name}=...)`."
                 raise RuleError(f"`s.{name}` is read but never assigned.{hint}", location)
-            final = self._latest.get(name, previous)
-            initial = self._initial.get(name, sympy.S.Zero)
-            state.append(StateVariable(name, previous, final, initial, is_first))
+            final = self._latest.get(key, previous)
+            initial = self._initial.get(key, sympy.S.Zero)
+            state.append(StateVariable(public[key], previous, final, initial, is_first))
         self._refuse_unused_state(state)
+        self._refuse_fleeting_views(state)
         return Trace(
-            self._name,
-            self.weight,
-            self.gradient,
-            self._step,
-            tuple(self._hyperparameters),
-            tuple(state),
-            tuple(self._assignments),
-            self._answers,
-            self._rank if self._rank_was_read else None,
+            name=self._name,
+            weight=self.weight,
+            gradient=self.gradient,
+            step=self._step,
+            model_step=self._model_step,
+            new_weight=self._new_weight,
+            hyperparameters=tuple(self._hyperparameters),
+            state=tuple(state),
+            assignments=tuple(self._assignments),
+            views={name: self._views[key] for key, name in self._settle(self._views).items()},
+            answers=self._answers,
+            rank=len(self._shape) if self._asked else None,
+            shape=self._shape if "shape" in self._asked else None,
         )
 
+    def _settle(self, keys: Collection[Key]) -> dict[Key, str]:
+        """The name that the user sees for each key."""
+        taken: dict[str, Key] = {}
+        for names, name in sorted(keys, key=lambda key: self._names.index(key[0])):
+            taken[unclaimed(name, names.prefix, taken)] = names, name
+        return {key: name for name, key in taken.items()}
+
+    def _nearest(self, key: Key) -> str:
+        return suggestion(key[1], (name for names, name in self._latest if names is key[0]), "s.")
+
     def _refuse_unused_state(self, state: Sequence[StateVariable]) -> None:
-        """A misspelt name in `s.init` would leave the real state at zero."""
-        values = [a.value for a in self._assignments] + [variable.initial for variable in state]
-        used = set().union(*(value.free_symbols for value in values))
-        for variable in state:
+        """A misspelt name in `s.init` or in an assignment would leave the real state standing."""
+        values = [a.value for a in (*self._assignments, *self._views.values())]
+        used = set().union(*(x.free_symbols for x in values + [v.initial for v in state]))
+        for key, variable in zip(self._previous, state, strict=True):
             if variable.final is variable.previous and variable.previous not in used:
                 raise RuleError(
-                    f"`s.{variable.name}` is initialised but never used."
-                    + (suggestion(variable.name, self._latest, "s.") or " Remove it."),
-                    self._previous[variable.name][2],
+                    f"`s.{key[1]}` is initialised but never used."
+                    + (self._nearest(key) or " Remove it."),
+                    self._previous[key][2],
+                )
+            for a in self._assignments if variable.final is variable.previous else ():
+                is_kept = a.symbol is self._new_weight or any(v.final is a.symbol for v in state)
+                if a.value.has(variable.previous) and a.symbol not in used and not is_kept:
+                    raise RuleError(
+                        f"`s.{a.name}` is assigned and never read, and `s.{key[1]}` never changes."
+                        f" Did you mean `s.{key[1]}`?",
+                        a.location,
+                    )
+
+    def _refuse_fleeting_views(self, state: Sequence[StateVariable]) -> None:
+        """A view is computed between steps, when the gradient and the old state are gone."""
+        lasting = {self.weight, self._step, self._model_step, *self._hyperparameters} - self._inputs
+        lasting |= {variable.final for variable in state}
+        for assignment in self._assignments:
+            if assignment.value.free_symbols <= lasting:
+                lasting.add(assignment.symbol)
+        for view in self._views.values():
+            for symbol in sorted(view.value.free_symbols - lasting, key=str):
+                raise RuleError(
+                    f"the view `{view.name}` reads `{symbol}`, which is gone after the step. Use "
+                    "`w`, hyperparameters, and state after its last assignment.",
+                    view.location,
                 )
 
 
-def as_expression(value: Any) -> Expr:
-    """Numbers become SymPy's. Text is never parsed."""
-    try:
-        expression = sympy.sympify(value, strict=True)
-    except sympy.SympifyError:
-        expression = None
-    if not isinstance(expression, Expr | Boolean):
-        raise RuleError(f"expected one number or SymPy expression, got {value!r}.")
-    return expression
-
-
-def _explain(error: Exception) -> str:
-    text = str(error)
-    if "truth value of Relational" in text:
-        return f"Python's `if`, `and`, `or`, `max` and `min` need a known value. {BRANCH_ADVICE}"
-    if "Cannot convert" in text or "as an integer" in text:
-        return (
-            "a symbolic value was passed where Python needs a plain number. Use SymPy's functions "
-            "(`sympy.sqrt`, not `math.sqrt`), and declare a loop count as `option(5)`."
-        )
-    advice = ""
-    if isinstance(error, TypeError | AttributeError):
-        advice = (
-            " Values in a rule are SymPy expressions, not tensors: use SymPy's functions and "
-            "symstep's `where`, `norm`, `mean` and `size`."
-        )
-    return f"{type(error).__name__}: {text.rstrip('.')}.{advice}"
+def unclaimed(name: str, prefix: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name = prefix + name
+    return name

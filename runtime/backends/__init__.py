@@ -1,12 +1,11 @@
 """Launchers: each runs a program's kernels over a bucket."""
 
-from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from ..bucket import Bucket
 
@@ -17,15 +16,16 @@ class Launcher(Protocol):
     def __init__(self, bucket: Bucket) -> None:
         """Compile, so that nothing is left to fail in the middle of a step."""
 
-    def launch(self, kernel: int, gradients: Sequence[Tensor | None]) -> None:
-        """Run one of `program.kernels`. The gradients are those whose addresses the bucket has."""
+    def launch(self, kernel: int) -> None:
+        """Run one of `program.kernels`, other than a matrix stage."""
 
 
+@cache
 def choose(backend: str, device: torch.device) -> str:
     """The back end for tensors on a device."""
     if backend == "auto":
         has_triton = device.type == "cuda" and find_spec("triton")
-        return "numba" if device.type == "cpu" else "triton" if has_triton else "torch"
+        backend = "numba" if device.type == "cpu" else "triton" if has_triton else "torch"
     if backend == "numba" and device.type != "cpu":
         raise ValueError(f"The numba back end steps CPU tensors, not tensors on {device}.")
     if backend == "triton":

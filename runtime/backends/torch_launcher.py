@@ -1,40 +1,55 @@
 """Run a program as plain tensor operations, on any device."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import PER_ELEMENT, Fold, Kind, Op, Place, Scope, Stage
+from symstep.codegen.ir import ARRAYS, Fold, Kind, Op, Place
+from symstep.codegen.program import Program, Stage
 from symstep.codegen.source import render
 
 from .. import cache
 from ..bucket import Bucket
 
 
+class _Piece(NamedTuple):
+    """As much of a tensor as is worked on at once, which bounds the temporaries."""
+
+    shape: torch.Size
+    index_of: Callable[[Place], Any]
+    positions: Callable[[], Tensor]
+
+
+def functions_of(program: Program) -> list[Any]:
+    source = render(program, "torch")
+    module = cache.load(cache.Key(source.text, "", "", "torch"), lambda module, folder: module)
+    return [getattr(module, name) for name in source.kernels]
+
+
 class Launcher:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        source = render(bucket.program, "torch")
-        module = cache.load(cache.Key(source.text, "", "", "torch"), lambda module, folder: module)
-        self._kernels = [getattr(module, name) for name in source.kernels]
+        self._kernels = functions_of(bucket.program)
         with torch.inference_mode(False):
             shape = len(bucket.members), len(bucket.program.partials)
             self._totals = bucket.tables["slots"].new_zeros(shape)
 
     @torch.no_grad()
-    def launch(self, kernel: int, gradients: Sequence[Tensor | None]) -> None:
-        stage, function = self._bucket.program.kernels[kernel], self._kernels[kernel]
-        if stage.scope is not Scope.ELEMENT:
+    def launch(self, kernel: int) -> None:
+        bucket = self._bucket
+        stage, function = bucket.program.kernels[kernel], self._kernels[kernel]
+        if not stage.grid:
             self._step_scalars(stage, function)
             return
         for place in stage.writes:
             if place.kind is Kind.PARTIAL:
                 self._column(place).fill_(place.key[0].identity)
-        for row, gradient in enumerate(gradients):
-            if gradient is not None and gradient.numel():
-                self._step_elements(stage, function, row, gradient)
+        for row, gradient in enumerate(bucket.gradients):
+            if gradient is not None and bucket.members[row].param.numel():
+                self._step_arrays(stage, function, row)
 
     def _column(self, place: Place) -> Tensor:
         bucket = self._bucket
@@ -55,49 +70,98 @@ class Launcher:
                 targets = [entry[place.key] for entry in bucket.entries]
                 torch._foreach_copy_(targets, result.expand(len(targets)).unbind())
 
-    def _step_elements(self, stage: Stage, function: Any, row: int, gradient: Tensor) -> None:
+    def _array(self, place: Place, row: int) -> Tensor:
         bucket = self._bucket
-        weight = bucket.members[row].param.detach()
-        whole = {Kind.WEIGHT: weight, Kind.GRADIENT: gradient.detach()}
+        if place.kind is Kind.SCRATCH:
+            return bucket.scratch.of(place, row)[0]
+        if place.kind is Kind.BUFFER:
+            tensor = bucket.entries[row][place.key]
+        else:
+            tensor = (
+                bucket.members[row].param if place.kind is Kind.WEIGHT else bucket.gradients[row]
+            )
+        tensor = (tensor[0] if isinstance(tensor, tuple) else tensor).detach()
+        return tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor
+
+    def _step_arrays(self, stage: Stage, function: Any, row: int) -> None:
+        param = self._bucket.members[row].param
+        places = [*stage.reads.values(), *stage.writes]
+        arrays = {place: self._array(place, row) for place in places if place.kind in ARRAYS}
+        scalars = {place: self._column(place)[row] for place in places if place not in arrays}
+        skipped = {
+            p
+            for p in stage.writes
+            if p in stage.guards and not scalars[stage.reads[stage.guards[p]]]
+        }
+        for place in stage.writes:
+            if place in self._bucket.program.part_columns:
+                arrays[place].fill_(place.key.fold.identity)
         needs_positions = any(node.op is Op.INDEX for node in stage.body)
-        for piece, start in _pieces(weight.shape, bucket.block):
-
-            def part(place: Place, piece: Any = piece) -> Tensor:
-                if place.kind not in PER_ELEMENT:
-                    return self._column(place)[row]
-                tensor = whole.get(place.kind)
-                tensor = (bucket.entries[row][place.key] if tensor is None else tensor)[piece]
-                return tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor
-
-            args = [part(place) for place in stage.reads.values()]
-            shape = weight[piece].shape
-            if needs_positions:
-                args.append(torch.arange(shape.numel(), device=weight.device).view(shape) + start)
+        for shape, index_of, positions in self._pieces(stage, row, arrays):
+            args = [
+                arrays[p][index_of(p)] if p in arrays else scalars[p] for p in stage.reads.values()
+            ]
+            args += [positions()] if needs_positions else []
             # A result may be an argument itself, which an earlier write must not change.
             results = [
                 result.clone() if any(result is arg for arg in args) else result
-                for result in function(weight.device, *args)
+                for result in function(param.device, *args)
             ]
             for place, result in zip(stage.writes, results, strict=True):
-                _write(place, part(place), result, shape)
+                if place.kind is Kind.PARTIAL:
+                    _fold_into(scalars[place], place.key[0], result.expand(shape))
+                elif place in self._bucket.program.part_columns:
+                    _fold_into(arrays[place][index_of(place)], place.key.fold, result.expand(shape))
+                elif place not in skipped:
+                    arrays[place][index_of(place)] = result
+
+    def _pieces(self, stage: Stage, row: int, arrays: dict[Place, Tensor]) -> Iterator[_Piece]:
+        member, gradient = self._bucket.members[row], self._bucket.gradients[row]
+        shape = torch.Size(stage.domain.shape_for(member.param.shape))
+        count = partial(torch.arange, device=member.param.device)
+        if isinstance(gradient, tuple):
+            values, rows = gradient
+            listed = torch.unravel_index(rows, shape[: member.storage.sparse_dims])
+            width = values.shape[1:].numel()
+            yield _Piece(
+                values.shape,
+                lambda place: (...,) if place.kind is Kind.GRADIENT else listed,
+                lambda: (rows[:, None] * width + count(width)).view(values.shape),
+            )
+            return
+        for slices, start in _runs(shape, self._bucket.dialect.block):
+            sizes = torch.Size(len(range(n)[s]) for n, s in zip(shape, slices, strict=False))
+            sizes += shape[len(slices) :]
+            yield _Piece(
+                sizes,
+                lambda place: _within(arrays[place], slices),  # noqa: B023
+                lambda: count(sizes.numel()).view(sizes) + start,  # noqa: B023
+            )
 
 
-def _write(place: Place, target: Tensor, result: Tensor, shape: torch.Size) -> None:
-    if place.kind is not Kind.PARTIAL:
-        target.copy_(result)
-    elif place.key[0] is Fold.SUM:
-        target += result.expand(shape).sum().to(target.device)
-    else:
-        torch.maximum(target, result.amax().to(target.device).double(), out=target)
+def _within(array: Tensor, slices: tuple[slice, ...]) -> tuple[Any, ...]:
+    """An array is the same all along an axis where its size is 1."""
+    return (*(slice(None) if n == 1 else s for n, s in zip(array.shape, slices, strict=False)), ...)
 
 
-def _pieces(shape: torch.Size, most: int) -> Iterator[tuple[tuple[Any, ...], int]]:
-    """Indices that cut a tensor into runs of at most `most` elements, and where each starts."""
+def _fold_into(target: Tensor, fold: Fold, values: Tensor) -> None:
+    if not values.numel():
+        return
+    kept = target.shape or (1,) * values.ndim
+    axes = [axis for axis, size in enumerate(kept) if size != values.shape[axis]]
+    if axes:
+        values = values.sum(axes, keepdim=True) if fold is Fold.SUM else values.amax(axes, True)
+    values = values.reshape(target.shape).to(target.device).to(target.dtype)
+    (torch.add if fold is Fold.SUM else torch.maximum)(target, values, out=target)
+
+
+def _runs(shape: torch.Size, most: int) -> Iterator[tuple[tuple[slice, ...], int]]:
+    """Slices that cut a tensor into runs of at most `most` elements, and where each starts."""
     if shape.numel() <= most:
-        yield (...,), 0
+        yield (), 0
         return
     row_size = shape[1:].numel()
     rows = max(1, most // row_size)
     for first in range(0, shape[0], rows):
-        for inner, start in _pieces(shape[1:], most):
+        for inner, start in _runs(shape[1:], most):
             yield (slice(first, first + rows), *inner), first * row_size + start

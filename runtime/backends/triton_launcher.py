@@ -1,11 +1,6 @@
 """Launch Triton kernels: compiled on a GPU, interpreted on the CPU."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from torch import Tensor
-
-from symstep.codegen.ir import Scope
 
 from .. import cuda, triton_compiler
 from ..bucket import Bucket
@@ -15,7 +10,6 @@ from ..triton_library import INTERPRETING
 class Launcher:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._streams_elements = [stage.scope is Scope.ELEMENT for stage in bucket.program.kernels]
         if INTERPRETING:
             self._kernels = triton_compiler.interpret_program(bucket.program)
         else:
@@ -25,9 +19,10 @@ class Launcher:
                     bucket.program, target, bucket.device
                 )
 
-    def launch(self, kernel: int, gradients: Sequence[Tensor | None]) -> None:
+    def launch(self, kernel: int) -> None:
         bucket = self._bucket
-        programs = bucket.block_count if self._streams_elements[kernel] else len(bucket.members)
+        grid = bucket.program.kernels[kernel].grid
+        programs = len(bucket.blocks[grid].sizes if grid else bucket.members)
         if programs:
             # The interpreter computes with NumPy, which would warn of 0 / 0 in masked lanes.
             with np.errstate(all="ignore") if INTERPRETING else cuda.current(bucket.device):

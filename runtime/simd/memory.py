@@ -1,13 +1,14 @@
 """Loads, stores and the kernels' tables."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from symstep.codegen.ir import TABLES
+from symstep.codegen.program import TABLES
 
 from .vector import LANES, Vector, call, convert, gather, lane
 
@@ -55,13 +56,14 @@ def item(typing: Any, vector: Any) -> Any:
     return vector.dtype(vector), lambda context, builder, _, args: lane(builder, args[0], 0)
 
 
-@intrinsic
-def positions(typing: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        first = convert(builder, args[0], offset, _POSITIONS)
-        return builder.add(first, ir.Constant(_POSITIONS.llvm, list(range(LANES))))
+def _steps(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value) -> ir.Value:
+    first, stride = (convert(builder, x, types.int64, _POSITIONS) for x in (first, stride))
+    return builder.add(first, builder.mul(stride, ir.Constant(_POSITIONS.llvm, [*range(LANES)])))
 
-    return _POSITIONS(offset), generate
+
+@intrinsic
+def positions(typing: Any, offset: Any, stride: Any) -> Any:
+    return _POSITIONS(types.int64, types.int64), lambda context, builder, _, a: _steps(builder, *a)
 
 
 def live_lanes(builder: ir.IRBuilder, remaining: ir.Value) -> ir.Value:
@@ -70,66 +72,91 @@ def live_lanes(builder: ir.IRBuilder, remaining: ir.Value) -> ir.Value:
     return builder.icmp_signed("<", ir.Constant(lanes.llvm, list(range(LANES))), limit)
 
 
-def _access(
-    builder: ir.IRBuilder,
-    vector: Vector,
-    place: tuple[ir.Value, ir.Value, ir.Value],
-    whole: Callable[[ir.Value], Any],
-    masked: Callable[[ir.Value, ir.Value], Any],
-) -> list[tuple[ir.Value, ir.Block]]:
-    """Mask only a tensor's last vector: without AVX-512, masked accesses are slow."""
-    address, offset, remaining = place
-    address = builder.add(address, builder.mul(offset, offset.type(vector.dtype.bitwidth // 8)))
-    pointer = builder.inttoptr(address, vector.llvm.as_pointer())
-    ahead = builder.add(address, address.type(_PREFETCH_BYTES))
-    ahead = builder.inttoptr(ahead, ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
-    is_whole = builder.icmp_signed(">=", remaining, remaining.type(LANES))
-    with builder.if_else(is_whole, likely=True) as (then, otherwise):
-        with then:
-            results = [(whole(pointer), builder.block)]
-        with otherwise:
-            results.append((masked(pointer, live_lanes(builder, remaining)), builder.block))
-    return results
+class _Access:
+    """`remaining` elements, `stride` apart. A literal stride of 0 or 1 needs no gather."""
+
+    def __init__(self, builder: ir.IRBuilder, vector: Vector, stride: Any, *args: ir.Value) -> None:
+        address, offset, step, self._remaining = args
+        self._builder, self._vector = builder, vector
+        size = offset.type(vector.dtype.bitwidth // 8)
+        self._address = builder.add(address, builder.mul(offset, size))
+        self._is_dense = getattr(stride, "literal_value", None) in (0, 1)
+        if self._is_dense:
+            self._pointer = builder.inttoptr(self._address, vector.llvm.as_pointer())
+        else:
+            pointers = ir.VectorType(vector.llvm.element.as_pointer(), LANES)
+            addresses = _steps(builder, self._address, builder.mul(step, size))
+            self._pointer = builder.inttoptr(addresses, pointers)
+
+    def load(self) -> ir.Value:
+        builder, zeros = self._builder, ir.Constant(self._vector.llvm, None)
+        loaded = cgutils.alloca_once(builder, zeros.type)
+        builder.store(zeros, loaded)
+        for mask in self._cases():
+            if mask is None:
+                builder.store(builder.load(self._pointer, align=1), loaded)
+            else:
+                name, args = self._masked("load", "gather"), (self._pointer, _I32(1), mask, zeros)
+                builder.store(call(builder, name, zeros.type, *args), loaded)
+        return builder.load(loaded)
+
+    def store(self, values: ir.Value) -> None:
+        for mask in self._cases():
+            if mask is None:
+                self._builder.store(values, self._pointer, align=1)
+            else:
+                name = self._masked("store", "scatter")
+                call(self._builder, name, ir.VoidType(), values, self._pointer, _I32(1), mask)
+
+    def _masked(self, dense: str, strided: str) -> str:
+        suffix = self._vector.suffix
+        if self._is_dense:
+            return f"llvm.masked.{dense}.{suffix}.p0"
+        return f"llvm.masked.{strided}.{suffix}.v{LANES}p0"
+
+    def _cases(self) -> Iterator[ir.Value | None]:
+        """Mask only a row's last vector: without AVX-512, masked accesses are slow."""
+        builder, remaining, lanes = self._builder, self._remaining, self._vector.lanes
+        is_whole = builder.icmp_signed(">=", remaining, remaining.type(lanes))
+        with builder.if_else(is_whole, likely=True) as (then, otherwise):
+            with then:
+                if self._is_dense and lanes > 1:
+                    self._prefetch()
+                every = ir.Constant(ir.VectorType(ir.IntType(1), lanes), [1] * lanes)
+                yield None if self._is_dense else every
+            with otherwise:
+                if lanes > 1:
+                    with builder.if_then(builder.icmp_signed(">", remaining, remaining.type(0))):
+                        yield live_lanes(builder, remaining)
+
+    def _prefetch(self) -> None:
+        builder = self._builder
+        ahead = builder.add(self._address, self._address.type(_PREFETCH_BYTES))
+        ahead = builder.inttoptr(ahead, ir.IntType(8).as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
 
 
-@intrinsic
-def load(typing: Any, address: Any, dtype: Any, offset: Any, remaining: Any) -> Any:
-    vector = Vector(dtype.instance_type, LANES)
-    name, zeros = f"llvm.masked.load.{vector.suffix}.p0", ir.Constant(vector.llvm, None)
+def _vector_for(dtype: Any, stride: Any) -> Vector:
+    return Vector(dtype, 1 if getattr(stride, "literal_value", None) == 0 else LANES)
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, address: Any, dtype: Any, offset: Any, stride: Any, remaining: Any) -> Any:
+    vector = _vector_for(dtype.instance_type, stride)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        branches = _access(
-            builder,
-            vector,
-            (args[0], args[2], args[3]),
-            lambda pointer: builder.load(pointer, align=1),
-            lambda pointer, mask: call(builder, name, vector.llvm, pointer, _I32(1), mask, zeros),
-        )
-        loaded = builder.phi(vector.llvm)
-        for value, block in branches:
-            loaded.add_incoming(value, block)
-        return loaded
+        return _Access(builder, vector, stride, args[0], *args[2:]).load()
 
-    return vector(address, dtype, offset, remaining), generate
+    return vector(address, dtype, *[types.int64] * 3), generate
 
 
-@intrinsic
-def store(typing: Any, address: Any, value: Any, offset: Any, remaining: Any) -> Any:
-    vector = Vector(value.dtype, LANES)
-    name = f"llvm.masked.store.{vector.suffix}.p0"
+@intrinsic(prefer_literal=True)
+def store(typing: Any, address: Any, value: Any, offset: Any, stride: Any, remaining: Any) -> Any:
+    vector = _vector_for(value.dtype, stride)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         values = convert(builder, args[1], value, vector)
-        _access(
-            builder,
-            vector,
-            (args[0], args[2], args[3]),
-            lambda pointer: builder.store(values, pointer, align=1),
-            lambda pointer, mask: call(
-                builder, name, ir.VoidType(), values, pointer, _I32(1), mask
-            ),
-        )
+        _Access(builder, vector, stride, args[0], *args[2:]).store(values)
         return context.get_dummy_value()
 
-    return types.none(address, value, offset, remaining), generate
+    return types.none(address, value, *[types.int64] * 3), generate

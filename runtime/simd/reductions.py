@@ -12,7 +12,7 @@ from symstep.codegen.ir import Fold
 
 from .functions import extreme
 from .memory import live_lanes
-from .vector import LANES, Vector, convert, gather, lane, pick
+from .vector import LANES, Vector, convert, gather, lane, lanewise, pick
 
 _RUNNING = Vector(types.float64, LANES)
 
@@ -55,7 +55,11 @@ def _define(fold: Fold, combine: Callable[..., ir.Value]) -> dict[str, Any]:
 
         return Vector(types.float64, 1)(partials, *[types.int64] * 4), generate
 
-    steps = {"start": start, "add_to": add_to, "lane": across_lanes, "finish": finish}
+    @intrinsic
+    def pair(typing: Any, a: Any, b: Any) -> Any:
+        return lanewise(lambda context, builder, vector, *args: combine(builder, *args), [a, b])
+
+    steps = {"start": start, "add_to": add_to, "lane": across_lanes, "finish": finish, "fold": pair}
     return {f"{step}_{fold}": function for step, function in steps.items()}
 
 

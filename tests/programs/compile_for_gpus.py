@@ -16,7 +16,8 @@ import torch
 import triton
 
 import symstep
-from symstep.codegen.ir import PER_ELEMENT, Scope
+from symstep.codegen.compiler import STEP
+from symstep.codegen.ir import ARRAYS, Scope
 from symstep.runtime import backends
 from symstep.runtime.triton_compiler import target_named
 
@@ -67,8 +68,8 @@ def cuobjdump(kernel, *options):
 
 
 def describe(stage, kernel):
-    reads = [node.dtype.size for node, place in stage.reads.items() if place.kind in PER_ELEMENT]
-    writes = [node.dtype.size for place, node in stage.writes.items() if place.kind in PER_ELEMENT]
+    reads = [node.dtype.size for node, place in stage.reads.items() if place.kind in ARRAYS]
+    writes = [node.dtype.size for place, node in stage.writes.items() if place.kind in ARRAYS]
     found = {"is_element_stage": stage.scope is Scope.ELEMENT, "bytes": [sum(reads), sum(writes)]}
     if ARCH.startswith("gfx"):
         text = kernel.asm["amdgcn"]
@@ -115,9 +116,9 @@ def compile_and_launch(rule, dtype=torch.float32, layout=torch.contiguous_format
     optimizer = symstep.Optimizer([p], rule)
     launches.clear()
     optimizer.step()
-    stages = optimizer._plan.buckets[0].program.kernels
+    stages = optimizer._engine.plans[STEP].buckets[0].program.kernels
     assert launches == [4 if stage.scope is Scope.ELEMENT else 1 for stage in stages]
-    pairs = zip(stages, optimizer._plan._launchers[0]._kernels, strict=True)
+    pairs = zip(stages, optimizer._engine.plans[STEP]._launchers[0]._kernels, strict=True)
     return (describe(stage, kernel) for stage, kernel in pairs)
 
 

@@ -1,0 +1,139 @@
+"""Caffe's training loop: when it tests, displays and takes snapshots."""
+
+import os
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from .snapshots import Snapshots
+
+if TYPE_CHECKING:
+    from .solver import Solver
+
+
+class Event(NamedTuple):
+    event: str
+    """One of "test", "display" and "snapshot"."""
+    iter: int
+    values: dict[str, Any]
+    """A test's `net` and mean outputs, a display's `loss` and `lr`, or a snapshot's `path`."""
+
+    def __str__(self) -> str:
+        shown = (f"{k} {v:.6g}" if type(v) is float else f"{k} {v}" for k, v in self.values.items())
+        return f"Iteration {self.iter}, {self.event}: {', '.join(shown)}"
+
+
+class Loop:
+    def __init__(
+        self,
+        solver: "Solver",
+        model: torch.nn.Module,
+        loss: Callable[[int], torch.Tensor],
+        tests: Sequence[Callable[[int], Any]],
+        *,
+        resume: bool | str | os.PathLike[str] = False,
+        saved: Mapping[str, Any] | None = None,
+        on_event: Callable[[Event], None] | None = None,
+        progress: bool = True,
+    ) -> None:
+        self._config = config = solver.config
+        if len(tests) != len(config.test_iter):
+            raise ValueError(
+                f"The solver gives `test_iter` {len(config.test_iter)} times, so it needs as many "
+                f"test functions, not {len(tests)}."
+            )
+        self._solver, self._model, self._loss, self._tests = solver, model, loss, tests
+        self._resume, self._on_event = resume, on_event
+        self._snapshots = Snapshots(config, {**(saved or {}), "model": model, "solver": solver})
+        self._console = Console(highlight=False, markup=False, quiet=not progress)
+        self._window: deque[Any] = deque(maxlen=config.average_loss)
+        self._events: list[Event] = []
+
+    def run(self) -> list[Event]:
+        config, solver = self._config, self._solver
+        self._prepare()
+        with Progress(console=self._console, disable=self._console.quiet) as progress:
+            task = progress.add_task("Solving", total=config.max_iter, completed=solver.iter)
+            while solver.iter < config.max_iter:
+                self._iterate()
+                progress.advance(task)
+        if config.snapshot_after_train and not self._is_due(config.snapshot):
+            self._snapshot()
+        if self._is_due(config.display):
+            with torch.no_grad():
+                self._window.append(self._loss(solver.iter * config.iter_size))
+            self._display()
+        if self._is_due(config.test_interval):
+            self._test()
+        return self._events
+
+    def _prepare(self) -> None:
+        config, device = self._config, self._solver.device
+        if config.snapshot or config.snapshot_after_train:
+            self._snapshots.check_writable()
+        if config.solver_mode == "GPU" and device.type == "cpu":
+            self._console.print("solver_mode is GPU, but there is none. Training on the CPU.")
+        self._model.to(device).train()
+        path = self._snapshots.latest() if self._resume is True else self._resume
+        if path:
+            self._window.extend(self._snapshots.load(path))
+            self._console.print(f"Resuming from {path}")
+        elif config.random_seed >= 0 and not self._solver.iter:
+            for seed in (torch.manual_seed, random.seed, np.random.seed):
+                seed(config.random_seed)
+
+    def _iterate(self) -> None:
+        config, solver = self._config, self._solver
+        if self._is_due(config.test_interval) and (solver.iter or config.test_initialization):
+            self._test()
+        solver.zero_grad()
+        total: Any = 0.0
+        for n in range(config.iter_size):
+            loss = self._loss(solver.iter * config.iter_size + n)
+            loss.backward()
+            total += loss.detach()
+        self._window.append(total / config.iter_size)
+        if self._is_due(config.display):
+            self._display()
+        solver.step()
+        if self._is_due(config.snapshot):
+            self._snapshot()
+
+    def _is_due(self, interval: int) -> bool:
+        return interval != 0 and self._solver.iter % interval == 0
+
+    def _display(self) -> None:
+        loss = sum(map(float, self._window)) / len(self._window)
+        self._report("display", {"loss": loss, "lr": float(self._solver.param_groups[0]["lr"])})
+
+    def _snapshot(self) -> None:
+        path = self._snapshots.save(self._solver.iter, list(map(float, self._window)))
+        self._report("snapshot", {"path": str(path)})
+
+    @torch.no_grad()
+    def _test(self) -> None:
+        self._model.eval()
+        try:
+            for net, (test, passes) in enumerate(
+                zip(self._tests, self._config.test_iter, strict=True)
+            ):
+                means: dict[str, float] = defaultdict(float)
+                for outputs in map(test, range(passes)):
+                    named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+                    for name, value in named.items():
+                        means[name] += float(value) / passes
+                self._report("test", {"net": net, **means})
+        finally:
+            self._model.train()
+
+    def _report(self, kind: str, values: dict[str, Any]) -> None:
+        self._events.append(event := Event(kind, self._solver.iter, values))
+        self._console.print(str(event), soft_wrap=True)
+        if self._on_event:
+            self._on_event(event)

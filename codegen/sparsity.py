@@ -1,0 +1,62 @@
+"""What the equations say about the rows that a sparse gradient leaves out."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import sympy
+from sympy import Basic
+from sympy.core.parameters import distribute
+
+from symstep.rules.language import Trace, nodes
+
+from .lowering import Contribution
+
+_SUMS = (nodes.Total, nodes.Mean, nodes.Norm, nodes.Rms)
+
+
+@cache
+def why_not_lazy(trace: Trace, contributions: Iterable[Contribution] = ()) -> str | None:
+    """What keeps a step from visiting the listed rows alone."""
+    if trace.uses_axes or trace.uses_matrices:
+        return "it works on axes or matrices"
+    values = _at_zero_gradient(trace)
+    for variable in trace.state:
+        if variable.initial.free_symbols - {trace.weight, *trace.hyperparameters}:
+            return f"the start of `{variable.name}` needs more than `w` and hyperparameters"
+    for reduction in sorted(
+        trace.atoms(nodes.Reduction) | {c.reduction for c in contributions}, key=str
+    ):
+        if not (isinstance(reduction, _SUMS) and _substitute(reduction.operand, values) == 0):
+            return f"`{reduction}` needs every row"
+    return None
+
+
+@cache
+def ignores_zero_gradients(trace: Trace, arrays: frozenset[str]) -> bool:
+    """Whether a zero gradient leaves the weight, and the state of these names, as they are."""
+    values = _at_zero_gradient(trace)
+    pairs = [(v.final, v.previous) for v in trace.state if v.name in arrays]
+    return all(
+        values.get(new, new) == old for new, old in [(trace.new_weight, trace.weight), *pairs]
+    )
+
+
+@cache
+def _at_zero_gradient(trace: Trace) -> dict[Basic, Basic]:
+    """The equations that come down to a number or a symbol, which is all that a proof needs."""
+    values: dict[Basic, Basic] = {trace.gradient: sympy.S.Zero}
+    for assignment in trace.assignments:
+        value = _substitute(assignment.value, values)
+        if value.is_Atom and value is not sympy.nan:
+            values[assignment.symbol] = value
+    return values
+
+
+def _substitute(value: Basic, values: dict[Basic, Basic]) -> Basic:
+    """A reduction still sees the other rows, so it stays as it is."""
+    kept = {reduction: reduction for reduction in value.atoms(nodes.Reduction)}
+    try:
+        with distribute(False):
+            return value.xreplace({s: values[s] for s in value.free_symbols & values.keys()} | kept)
+    except (TypeError, ValueError, ZeroDivisionError):  # SymPy refuses to compare with 0 / 0.
+        return sympy.nan

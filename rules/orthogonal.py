@@ -1,0 +1,114 @@
+"""Muon: momentum, made orthogonal by matrix products."""
+
+from math import prod
+
+from sympy import Expr, Max, sqrt
+
+from .language import (
+    Decay,
+    Descent,
+    Hyper,
+    NonNegative,
+    RuleError,
+    State,
+    descend,
+    matmul,
+    mean,
+    norm,
+    option,
+    reshape,
+    rms,
+    rule,
+    transpose,
+)
+from .pieces import average
+
+_QUINTIC = (3.4445, -4.775, 2.0315)
+_RATE_FACTORS = {
+    "original": lambda rows, columns: max(1, rows / columns) ** 0.5,
+    "match_rms_adamw": lambda rows, columns: 0.2 * max(rows, columns) ** 0.5,
+    "spectral_unclamped": lambda rows, columns: (rows / columns) ** 0.5,
+}
+
+
+def matrix_shape(w: Expr) -> tuple[int, int]:
+    """A convolution's filter counts as a matrix with one row for each output."""
+    if w.ndim < 2:
+        raise RuleError("it steps matrices. Put the other parameters in a group with another rule.")
+    return w.shape[0], prod(w.shape[1:])
+
+
+def _orthogonal_momentum(
+    w: Expr,
+    g: Expr,
+    s: State,
+    momentum: Hyper,
+    nesterov: bool,
+    eps: Hyper,
+    coefficients: tuple[float, float, float],
+    steps: int,
+    precision: str | None,
+) -> Expr:
+    """Newton and Schulz's iteration pushes every singular value towards 1."""
+    (rows, columns), (a, b, c) = matrix_shape(w), coefficients
+    s.momentum_buffer = average(s.momentum_buffer, g, momentum)
+    s.ahead = average(s.momentum_buffer, g, momentum) if nesterov else s.momentum_buffer
+    s.x = reshape(s.ahead / Max(norm(s.ahead), eps), (rows, columns))
+    if rows > columns:
+        s.x = transpose(s.x)
+    for _ in range(steps):
+        s.gram = matmul(s.x, transpose(s.x), precision)
+        s.polynomial = b * s.gram + c * matmul(s.gram, s.gram, precision)
+        s.x = a * s.x + matmul(s.polynomial, s.x, precision)
+    s.orthogonal = reshape(transpose(s.x) if rows > columns else s.x, w.shape)
+    return s.orthogonal
+
+
+@rule
+def muon(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1e-3,
+    weight_decay: NonNegative = 0.1,
+    momentum: NonNegative = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: Hyper = option(_QUINTIC),
+    eps: NonNegative = 1e-7,
+    ns_steps: int = option(5),
+    adjust_lr_fn: str | None = None,
+    precision: str | None = "bfloat16",
+) -> Descent:
+    """Orthogonal momentum, for matrices (Jordan et al., 2024). Matches torch.optim.Muon."""
+    u = _orthogonal_momentum(w, g, s, momentum, nesterov, eps, ns_coefficients, ns_steps, precision)
+    if (adjust_lr_fn or "original") not in _RATE_FACTORS:
+        raise RuleError(f"`adjust_lr_fn` is one of {list(_RATE_FACTORS)}, got {adjust_lr_fn!r}.")
+    factor = _RATE_FACTORS[adjust_lr_fn or "original"](*(max(1, n) for n in matrix_shape(w)))
+    return descend(lr * factor * u, lr * weight_decay * w)
+
+
+@rule
+def normuon(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1e-3,
+    weight_decay: NonNegative = 0,
+    betas: Decay = (0.95, 0.95),
+    nesterov: bool = True,
+    eps: NonNegative = 1e-10,
+    ns_steps: int = option(5),
+    precision: str | None = "bfloat16",
+) -> Descent:
+    """Muon with each row's step normalised (Li et al., 2025).
+
+    Matches pytorch_optimizer.NorMuon with its update scaled to Adam's RMS.
+    """
+    u = _orthogonal_momentum(w, g, s, betas[0], nesterov, 1e-7, _QUINTIC, ns_steps, precision)
+    s.row_square = mean(u**2, over=range(1, w.ndim))
+    s.second_momentum_buffer = average(s.second_momentum_buffer, s.row_square, betas[1])
+    s.row_scale = 1 / (sqrt(s.second_momentum_buffer) + eps)
+    s.overall = rms(s.row_scale * sqrt(s.row_square))
+    return descend(0.2 * lr / (s.overall + eps) * s.row_scale * u, lr * weight_decay * w)

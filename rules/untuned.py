@@ -1,0 +1,103 @@
+"""Rules that need no schedule, or no learning rate."""
+
+from typing import Annotated, TypeAlias
+
+from sympy import Abs, Expr, Max, Min, sqrt
+
+from .language import (
+    Decay,
+    Descent,
+    Hyper,
+    NonNegative,
+    Range,
+    State,
+    descend,
+    nonzero,
+    rule,
+    total,
+    where,
+)
+from .pieces import average
+
+_Blend: TypeAlias = Annotated[Hyper, Range(1e-6, 1)]
+
+
+def _schedule_free(
+    w: Expr, u: Expr, s: State, lr: Hyper, beta: Hyper, weight_decay: Hyper, warmup_steps: Hyper
+) -> Descent:
+    """`w` lies between the fast iterate `z` and the average, which is the view for evaluation."""
+    s.rate = lr * Min(1, s.t / warmup_steps) if nonzero(warmup_steps) else lr
+    s.lr_max = Max(s.lr_max, s.rate)
+    s.weight_sum = s.weight_sum + s.lr_max**2
+    s.share = where(s.weight_sum > 0, s.lr_max**2 / s.weight_sum, 0)
+    s.init(z=w)
+    s.pull, s.gain = s.share * (w - s.z), s.rate * (1 - beta * (1 - s.share))
+    s.z = s.z - s.rate * (u + weight_decay * w)
+    s.view(eval=w + (1 - 1 / beta) * (s.z - w))
+    return descend(s.pull + s.gain * u, s.gain * weight_decay * w)
+
+
+@rule
+def schedule_free_sgd(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1.0,
+    momentum: _Blend = 0.9,
+    weight_decay: NonNegative = 0,
+    warmup_steps: NonNegative = 0,
+) -> Descent:
+    """SGD that averages in place of a schedule (Defazio et al., 2024).
+
+    Matches schedulefree.SGDScheduleFree. Evaluate between `optimizer.eval()` and `.train()`.
+    """
+    return _schedule_free(w, g, s, lr, momentum, weight_decay, warmup_steps)
+
+
+@rule
+def schedule_free_adamw(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 2.5e-3,
+    betas: _Blend = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0,
+    warmup_steps: NonNegative = 0,
+) -> Descent:
+    """AdamW that averages in place of a schedule (Defazio et al., 2024).
+
+    Matches schedulefree.AdamWScheduleFree. Evaluate between `optimizer.eval()` and `.train()`.
+    """
+    s.exp_avg_sq = average(s.exp_avg_sq, g**2, betas[1])
+    s.direction = g / (sqrt(s.exp_avg_sq / (1 - betas[1] ** s.t)) + eps)
+    return _schedule_free(w, s.direction, s, lr, betas[0], weight_decay, warmup_steps)
+
+
+@rule
+def prodigy(
+    w: Expr,
+    g: Expr,
+    s: State,
+    *,
+    lr: NonNegative = 1.0,
+    betas: Decay = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0,
+    d0: NonNegative = 1e-6,
+    d_coef: NonNegative = 1.0,
+) -> Descent:
+    """Adam that finds its own rate (Mishchenko and Defazio, 2023). Matches prodigyopt.Prodigy."""
+    s.init(d=d0, p0=w)
+    d, beta3 = s.d, sqrt(betas[1])
+    s.gain = d / d0 * d * lr
+    s.exp_avg = average(s.exp_avg, d * g, betas[0])
+    s.exp_avg_sq = average(s.exp_avg_sq, (d * g) ** 2, betas[1])
+    s.s = beta3 * s.s + s.gain * g
+    s.progress = total(s.gain * total(g * (s.p0 - w)), over="model")
+    s.d_numerator = beta3 * s.d_numerator + s.progress
+    s.d_denom = total(Abs(s.s), over="model")
+    s.d = where(s.d_denom > 0, Max(d, d_coef * s.d_numerator / s.d_denom), d)
+    return descend(d * lr * s.exp_avg / (sqrt(s.exp_avg_sq) + s.d * eps), d * lr * weight_decay * w)
