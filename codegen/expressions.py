@@ -153,7 +153,7 @@ class Translator:
         return fused or arithmetic.add(self._graph, list(terms))
 
     def _sum_with_product(self, e: sympy.Add) -> Node | None:
-        """`2 * matmul(a, b) + 3 * b`, as in a matrix polynomial, is one call of BLAS, rounded once."""
+        """`2 * matmul(a, b) + 3 * b`, as in a polynomial, is one call of BLAS, rounded once."""
         terms = (term.as_coeff_Mul() for term in self._in_order(e))
         for (alpha, product), (beta, addend) in permutations(terms):
             if isinstance(product, nodes.Matmul) and addend in product.args[:2]:

@@ -30,7 +30,7 @@ def wrapper(body: Callable[..., Any]) -> Callable[[Rule], Rule]:
     def wrap(rule: Rule) -> Rule:
         return compose(body.__name__, body, rule)
 
-    wrap.__name__, wrap.__doc__ = body.__name__, body.__doc__  # type: ignore[attr-defined]
+    wrap.__name__, wrap.__doc__ = body.__name__, body.__doc__
     return wrap
 
 

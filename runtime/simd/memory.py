@@ -137,6 +137,7 @@ class _Access:
 
 
 def _vector_for(dtype: Any, stride: Any) -> Vector:
+    """Numba finds generated code by its signature, so a literal stride must stay in that."""
     return Vector(dtype, 1 if getattr(stride, "literal_value", None) == 0 else LANES)
 
 
@@ -147,7 +148,7 @@ def load(typing: Any, address: Any, dtype: Any, offset: Any, stride: Any, remain
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return _Access(builder, vector, stride, args[0], *args[2:]).load()
 
-    return vector(address, dtype, *[types.int64] * 3), generate
+    return vector(address, dtype, types.int64, stride, types.int64), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -159,4 +160,4 @@ def store(typing: Any, address: Any, value: Any, offset: Any, stride: Any, remai
         _Access(builder, vector, stride, args[0], *args[2:]).store(values)
         return context.get_dummy_value()
 
-    return types.none(address, value, *[types.int64] * 3), generate
+    return types.none(address, value, types.int64, stride, types.int64), generate
