@@ -33,9 +33,8 @@ class Tiles:
 
     @property
     def variables(self) -> list[str]:
-        return [
-            f"{stem}{d}" for stem in ("n", "tile", "start", "stop", "i", "in") for d in self.dims
-        ]
+        stems = "n", "tile", "count", "start", "stop", "i", "in"
+        return [f"{stem}{d}" for stem in stems for d in self.dims]
 
     def span(self, place: Place) -> list[int]:
         return self._grid.span(place.key.domain) if place.kind is Kind.SCRATCH else list(self.dims)

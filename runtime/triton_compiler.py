@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache as once
+from math import prod
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,16 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from symstep.codegen.dialects import TRITON
 from symstep.codegen.ir import DType, Scope
-from symstep.codegen.program import TABLES, Program
+from symstep.codegen.program import TABLES, Program, Stage
 from symstep.codegen.source import render
 
 from . import cache, triton_library
 
 SIGNATURE = {name: {DType.I64: "*i64", DType.F64: "*fp64"}[dtype] for name, dtype in TABLES.items()}
 
-# A tensor stage reads and then rewrites scalars, which is free of races only within one warp.
-_THREADS = {Scope.TENSOR: 1, Scope.AXIS: 128, Scope.ELEMENT: 128}
+_ELEMENTS_FOR_A_THREAD = 8
 # Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _HELPERS = cache.digest([Path(triton_library.__file__), Path(__file__)])
@@ -54,8 +55,7 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
                 if stage.scope is Scope.MATRIX:
                     kernels.append(None)
                     continue
-                warps = max(1, _THREADS[stage.scope] // target.warp_size)
-                options = {"num_warps": warps, **_OPTIONS}
+                options = {"num_warps": _warps(stage, target), **_OPTIONS}
                 function = ASTSource(getattr(module, name), SIGNATURE)
                 kernels.append(triton.compile(function, target, options))
                 if device is not None:
@@ -63,6 +63,12 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
         return kernels
 
     return cache.load(_key(source.text, repr(target)), build, device)
+
+
+def _warps(stage: Stage, target: GPUTarget) -> int:
+    """A tensor stage reads and then rewrites scalars, which is free of races only in one warp."""
+    elements = prod(TRITON.tile(stage.grid)) if stage.grid else 0
+    return max(1, elements // _ELEMENTS_FOR_A_THREAD // target.warp_size)
 
 
 def interpret_program(program: Program) -> list[Any]:

@@ -4,6 +4,7 @@ Prints, as JSON, what the compiled kernels look like. Usage: compile_for_gpus.py
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -17,7 +18,9 @@ import triton
 
 import symstep
 from symstep.codegen.compiler import STEP
-from symstep.codegen.ir import ARRAYS, Scope
+from symstep.codegen.dialects import TRITON
+from symstep.codegen.grids import FLAT
+from symstep.codegen.ir import ARRAYS, ELEMENT, Kind
 from symstep.runtime import backends
 from symstep.runtime.triton_compiler import target_named
 
@@ -34,6 +37,7 @@ def launcher_cls(source, metadata):
     def launch(x, y, z, stream, function, packed, details, enter, leave, *args):
         assert [TYPE_NAMES[arg.dtype] for arg in args] == list(source.signature.values())
         launches.append(x * y * z)
+        args[2].fill_(1)  # The slots, from which matrix stages learn their branches.
 
     return launch
 
@@ -67,29 +71,39 @@ def cuobjdump(kernel, *options):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def is_whole(place, node):
+    """Whether an access moves a value for each element of the parameter."""
+    domain = place.key.domain if place.kind is Kind.SCRATCH else node.domain
+    return place.kind in ARRAYS and domain == ELEMENT
+
+
 def describe(stage, kernel):
-    reads = [node.dtype.size for node, place in stage.reads.items() if place.kind in ARRAYS]
-    writes = [node.dtype.size for place, node in stage.writes.items() if place.kind in ARRAYS]
-    found = {"is_element_stage": stage.scope is Scope.ELEMENT, "bytes": [sum(reads), sum(writes)]}
+    reads = [x for x, place in stage.reads.items() if is_whole(place, x)]
+    writes = [x for place, x in stage.writes.items() if is_whole(place, x)]
+    found = {
+        "bytes": [sum(x.dtype.size for x in side) for side in (reads, writes)],
+        "elements": math.prod(TRITON.tile(stage.grid)) if stage.grid else 0,
+        "is_flat": stage.grid == FLAT,
+        "has_branches": bool(stage.guards),
+    }
     if ARCH.startswith("gfx"):
         text = kernel.asm["amdgcn"]
         wide = [len(re.findall(rf"(?:global|buffer)_{a}_dwordx4", text)) for a in ("load", "store")]
-        # The back end also merges the loads of a stage's scalars, so those of elements are counted
-        # before it runs.
-        vectors = r"= (?:load|.*call) <(?:4 x (?:float|i32)|8 x (?:i16|half)|2 x (?:double|i64))>"
-        wide[0] = min(wide[0], len(re.findall(rf"{vectors}(?:,| @\S*load)", kernel.asm["llir"])))
+        # The back end also merges the loads of a stage's scalars, which lie at no thread's offset.
+        wide[0] = len(re.findall(r"global_load_dwordx4 \S+ v\[|buffer_load_dwordx4", text))
         spills = int(re.search(r"private_segment_fixed_size: *(\d+)", text)[1])
         return found | {"wide": wide, "local": spills, "threads": 64 * kernel.metadata.num_warps}
     text = kernel.asm["ptx"]
     wide = [len(re.findall(rf"{a}\.global\.(?:v4\.b32|v2\.b64)", text)) for a in ("ld", "st")]
     usage = dict(re.findall(r"(\w+):(\d+)", cuobjdump(kernel, "-res-usage")))
+    if ARCH == "sm_90":
+        found["instructions"] = fast_path_length(kernel)
     return found | {
         "wide": wide,
         "local": int(usage["STACK"]) + int(usage["LOCAL"]),
         "threads": 32 * kernel.metadata.num_warps,
         "registers": int(usage["REG"]),
         "approximate": re.findall(r"(?:div|sqrt)\.(?:approx|full|rn\.ftz)\S*|atom\.", text),
-        "instructions": fast_path_length(kernel) if ARCH == "sm_90" and any(wide) else None,
     }
 
 
@@ -110,23 +124,30 @@ def fast_path_length(kernel):
     return sum(networkx.shortest_path_length(flow, *leg) for leg in legs)
 
 
-def compile_and_launch(rule, dtype=torch.float32, layout=torch.contiguous_format):
-    p = torch.zeros(4, 16, 8, 8, dtype=dtype).to(memory_format=layout)
-    p.grad = torch.zeros_like(p)
-    optimizer = symstep.Optimizer([p], rule)
+def compile_and_launch(rule, dtype=torch.float32, is_permuted=False, is_sparse=False, **settings):
+    p = torch.zeros(256, 512, dtype=dtype)
+    if is_permuted:
+        p = p.view(256, 8, 8, 8).to(memory_format=torch.channels_last)
+    p.grad = torch.ones_like(p).to_sparse(1) if is_sparse else torch.ones_like(p)
+    optimizer = symstep.Optimizer([p], rule, **settings)
     launches.clear()
     optimizer.step()
-    stages = optimizer._engine.plans[STEP].buckets[0].program.kernels
-    assert launches == [4 if stage.scope is Scope.ELEMENT else 1 for stage in stages]
-    pairs = zip(stages, optimizer._engine.plans[STEP]._launchers[0]._kernels, strict=True)
-    return (describe(stage, kernel) for stage, kernel in pairs)
+    plan = optimizer._engine.plans[STEP]
+    pairs = zip(plan.buckets[0].program.kernels, plan._launchers[0]._kernels, strict=True)
+    fused = [(stage, kernel) for stage, kernel in pairs if kernel]
+    for (stage, _), programs in zip(fused, launches, strict=True):
+        assert stage.domain != ELEMENT or programs * math.prod(TRITON.tile(stage.grid)) == p.numel()
+    return (describe(stage, kernel) for stage, kernel in fused)
 
 
 rules = symstep.rules
 report = {name: compile_and_launch(rules.CATALOGUE[name]) for name in sys.argv[2:]}
 for dtype in (torch.bfloat16, torch.float16, torch.float64):
     report[f"adamw {dtype}"] = compile_and_launch(rules.adamw, dtype)
-report["lamb channels_last"] = compile_and_launch(rules.lamb, torch.bfloat16, torch.channels_last)
+report["lamb channels_last"] = compile_and_launch(rules.lamb, torch.bfloat16, is_permuted=True)
+report["wrapped"] = compile_and_launch(rules.ema(rules.lookahead(rules.clipped(rules.adamw))))
+for lazy in (False, True):
+    report[f"sparse, {lazy=}"] = compile_and_launch(rules.adam, is_sparse=True, lazy=lazy)
 # These need only compile: trigonometry takes a stack, and twelve reductions are no real rule.
 compile_and_launch(statistics)
 for dtype in (torch.float32, torch.float64):
