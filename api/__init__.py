@@ -84,10 +84,22 @@ __all__ = [
 ]
 
 
+_ON_DEMAND = {
+    "Optimizer": "runtime.optimizer",
+    "check": "workbench.checks",
+    "compare": "workbench.comparison",
+    "difference": "workbench.difference",
+    "explain": "workbench.explanation",
+    "export": "workbench.exporting",
+    "functional": "runtime.functional",
+    "latex": "workbench.algorithm",
+}
+
+
 def __getattr__(name: str) -> Any:
-    """Import torch only for those who ask for an optimizer."""
-    if name == "Optimizer":
-        return import_module("symstep.runtime.optimizer").Optimizer
+    """Import torch only for those who ask for something that needs it."""
+    if name in _ON_DEMAND:
+        return getattr(import_module(f"symstep.{_ON_DEMAND[name]}"), name)
     if name in ("optim", "paddle", "caffe"):
         return import_module(f"symstep.{name}")
     raise AttributeError(f"module 'symstep' has no attribute {name!r}")

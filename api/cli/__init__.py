@@ -1,20 +1,22 @@
 """The `symstep` command."""
 
 import argparse
+import pkgutil
 import sys
 from collections.abc import Sequence
-
-from . import show
+from importlib import import_module
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="symstep", description="Optimizers from equations.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    show.add_commands(commands)
+    for found in pkgutil.iter_modules(__path__):
+        module = import_module(f"{__name__}.{found.name}")
+        if hasattr(module, "add_commands"):
+            module.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
-        options.run(options)
+        return options.run(options) or 0
     except (ValueError, TypeError) as error:
         print(f"symstep: {error}", file=sys.stderr)
         return 2
-    return 0
