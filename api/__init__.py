@@ -93,6 +93,7 @@ _ON_DEMAND = {
     "export": "workbench.exporting",
     "functional": "runtime.functional",
     "latex": "workbench.algorithm",
+    "unflatten": "runtime.unflatten",
 }
 
 

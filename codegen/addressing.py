@@ -1,13 +1,14 @@
 """The index arithmetic of a tiled stage, spelled once for Triton and Numba.
 
 Along dimension `d`, `n{d}` is the tensor's size, `tile{d}` the tile's number, `start{d}` its first
-index and `i{d}` the current one. Every array is dense over the dimensions that it varies along.
+index and `i{d}` the current one, whose group of columns is `group`.
+Every array is dense over the dimensions that it varies along.
 """
 
 from collections.abc import Iterable
 
 from .dialects import Dialect
-from .ir import ARRAYS, GRADIENT, Kind, Place, Scope
+from .ir import GRADIENT, GROUP_SIZE, Kind, Place, Scope
 from .program import Stage
 from .storage import Rows
 
@@ -24,9 +25,9 @@ class Tiles:
         classes = stage.grid.classes
         is_innermost_long = classes[-1] >= _SHORTEST_VECTOR
         self.is_worth_aligning = is_innermost_long and stage.scope is Scope.ELEMENT
-        arrays = (x for x, place in stage.reads.items() if place.kind in ARRAYS)
-        self.alignment = 16 // min(x.dtype.size for x in (*arrays, *stage.writes.values()))
+        self.alignment = 16 // stage.narrowest
         """The elements in 16 bytes of the narrowest array."""
+        self.is_grouped = stage.grid.is_grouped
         longest = max(reversed(self.dims), key=classes.__getitem__)
         self.lane = self.dims[-1] if self.rows or is_innermost_long else longest
         """The dimension that a CPU's vectors run along."""
@@ -51,6 +52,8 @@ class Tiles:
         is_paired = self.rows and (place == GRADIENT) == (self.rows is Rows.ALL)
         names = ["paired" if is_paired and not d else f"i{d}" for d in self.span(place)]
         terms = list(zip(names, (f"n{d}" for d in self.span(place)), strict=True))
+        if place.kind is Kind.SCALES:
+            terms[1] = "group", f"((n1 + {GROUP_SIZE - 1}) // {GROUP_SIZE})"
         if place in self._stage.writes:
             terms[:0] = [(f"tile{d}", self.count(d)) for d in self.folded(place)]
         return _row_major(terms)
@@ -60,10 +63,12 @@ class Tiles:
 
     def stride(self, place: Place) -> str:
         """From one lane to the next."""
-        span = self.span(place)
+        span = [] if place.kind is Kind.SCALES else self.span(place)
         return _product(f"n{d}" for d in span if d > self.lane) if self.lane in span else "0"
 
     def mask(self, place: Place) -> str:
+        if place.kind is Kind.SCALES:
+            return f"in0 & (group * {GROUP_SIZE} < n1)"
         listed = ["(paired >= 0)"] if place == GRADIENT and self.rows is Rows.ALL else []
         return " & ".join([*(f"in{d}" for d in self.span(place)), *listed]) or "None"
 

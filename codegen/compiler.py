@@ -1,19 +1,26 @@
 """The compiler's steps, in order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from symstep.rules.language import Rule, Trace
 from symstep.rules.language.rule import EXAMPLE_SHAPE
+from symstep.rules.language.trace import Shape
 
+from .compact import StateFormat, encodings_for, has_long_rows, is_state_format
 from .dialects import DIALECTS
-from .formats import STORED_AS, WEIGHT_FORMATS
-from .lowering import Step, Task, lower
+from .encodings import Encoding
+from .formats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
+from .graph import Graph
+from .ir import ELEMENT, DType
+from .lowering import Dataflow, lower
 from .program import Program
 from .schedule import schedule
 from .source import render
 from .storage import Storage, shape_for
+from .tasks import Step, Task
 
 STEP = Step()
 
@@ -33,29 +40,52 @@ def plan(trace: Trace, storage: Storage, task: Task) -> Program:
     )
 
 
+def compacted(
+    trace: Trace, storage: Storage, wanted: StateFormat, shape: Shape, order: Shape
+) -> Storage:
+    """The storage with its state in the wanted format, wherever that is safe."""
+    if wanted == "float32" or storage.compute is DType.F64:
+        return storage
+    rows = order if has_long_rows(shape, order, storage.sharded) else None
+    encodings = encodings_for(trace, plan(trace, storage, STEP), wanted, rows)
+    return replace(storage, encodings=encodings)
+
+
+@lru_cache
+def conversion(source: Encoding, target: Encoding) -> Program:
+    """One stage that reads the state "old" in one encoding, and writes "new" in another."""
+    graph = Graph(DType.F64 if target.dtype is DType.F64 else DType.F32)
+    value = source.decode(graph, [part.load(graph, ELEMENT) for part in source.parts("old")])
+    places = (part.place for part in target.parts("new"))
+    stores = dict(zip(places, target.encode(graph, value, None), strict=True))
+    stages = schedule(Dataflow(graph, stores, (), {}, ()), Storage())
+    return Program("conversion", (), stages, (), graph.names, (), ())
+
+
 def program_of(
     rule: Rule,
     /,
     *,
     dtype: str = "float32",
     weight_format: str = "stochastic",
+    state_format: StateFormat = "float32",
     shape: Sequence[int] = EXAMPLE_SHAPE,
     **hyperparameters: Any,
 ) -> Program:
     """The program for a rule on contiguous tensors of one dtype and shape."""
     dtype = str(dtype).removeprefix("torch.")
     require_choice("dtype", dtype, list(STORED_AS))
-    require_choice("weight_format", weight_format, WEIGHT_FORMATS)
-    trace = rule.trace(tuple(shape), **hyperparameters)
-    shape = shape_for(trace, tuple(shape))
-    storage = Storage(dtype, dtype, weight_format, shape=shape, order=tuple(range(len(shape))))
-    return plan(trace, storage, STEP)
+    require_formats(state_format, weight_format)
+    trace = rule.trace(shape := tuple(shape), **hyperparameters)
+    known = shape_for(trace, shape)
+    storage = Storage(dtype, dtype, weight_format, shape=known, order=tuple(range(len(known))))
+    return plan(trace, compacted(trace, storage, state_format, shape, (*range(len(shape)),)), STEP)
 
 
 def generate(rule: Rule, backend: str = "triton", **settings: Any) -> str:
     """The source text that a rule becomes on `triton`, `numba` or `torch`, or its `ir`.
 
-    The settings are the rule's own keywords, and `dtype`, `weight_format` and `shape`.
+    The settings are the rule's own keywords, and `dtype`, `shape` and the two formats.
     """
     require_choice("backend", backend, list(DIALECTS))
     return render(program_of(rule, **settings), backend).text
@@ -64,3 +94,12 @@ def generate(rule: Rule, backend: str = "triton", **settings: Any) -> str:
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def require_formats(state_format: Any, weight_format: Any) -> None:
+    require_choice("weight_format", weight_format, WEIGHT_FORMATS)
+    if not is_state_format(state_format):
+        raise ValueError(
+            f"`state_format` must be one of {', '.join(map(repr, STATE_FORMATS))}, or a dict from "
+            f"names of state to those, got {state_format!r}"
+        )

@@ -45,6 +45,7 @@ TRITON = Dialect(
     where="tl.where({0}, {1}, {2})",
     call="libdevice.{name}({args})",
     special={
+        "group_max": "group_max({0}, in1)",
         "abs": "tl.abs({0})",
         "floor": "tl.floor({0})",
         "ceil": "tl.ceil({0})",
@@ -70,6 +71,7 @@ NUMBA = Dialect(
     where="simd.where({0}, {1}, {2})",
     call="simd.{name}({args})",
     nonfinite="simd.{}",
+    special={"group_max": "simd.group_max({0}, remaining)"},
 )
 
 TORCH = Dialect(
@@ -81,6 +83,7 @@ TORCH = Dialect(
     bitcast="{0}.view({dtype})",
     where="torch.where({0}, {1}, {2})",
     call="torch.{name}({args})",
+    special={"group_max": "groups.max({0})"},
 )
 
 IR = Dialect(
@@ -92,6 +95,7 @@ IR = Dialect(
     bitcast="bitcast({0}, {dtype})",
     where="where({0}, {1}, {2})",
     call="{name}({args})",
+    special={"group_max": "group_max({0})"},
 )
 
 DIALECTS = {dialect.name: dialect for dialect in (TRITON, NUMBA, TORCH, IR)}

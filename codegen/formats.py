@@ -1,10 +1,12 @@
-"""How values are stored: each format is a decode and an encode, written in the IR."""
+"""How floats are stored in 16 bits, alone or with a residual. Each format is written in the IR."""
 
 from collections.abc import Callable
 
 from .graph import Graph
 from .ir import DType, Node, Op
-from .noise import shift_right
+
+Noise = Callable[[int], Node] | None
+"""Gives each element so many random bits. With none, values are rounded to the nearest."""
 
 STORED_AS = {
     "float64": DType.F64,
@@ -13,8 +15,9 @@ STORED_AS = {
     # As bits, since Triton's interpreter gets bfloat16 wrong and Numba has none.
     "bfloat16": DType.I16,
 }
-WEIGHT_FORMATS = ("stochastic", "nearest")
-STATE_FORMATS = ("float32",)
+WEIGHT_FORMATS = ("stochastic", "nearest", "split16", "split8")
+STATE_FORMATS = ("float32", "bfloat16", "int8")
+RANDOMLY_ROUNDED = ("stochastic", "split8")
 
 
 def decode(graph: Graph, stored: Node) -> Node:
@@ -23,20 +26,37 @@ def decode(graph: Graph, stored: Node) -> Node:
     return graph.cast(stored, graph.element_dtype)
 
 
-def encode(graph: Graph, value: Node, dtype: DType, noise: Callable[[], Node] | None) -> Node:
-    """Round to the stored type: stochastically if given noise, else to the nearest."""
+def encode(graph: Graph, value: Node, dtype: DType, noise: Noise) -> Node:
     if dtype is DType.I16:
-        return _to_bfloat16(graph, value, noise() if noise else None)
+        return _to_bfloat16(graph, value, noise)
     if dtype is DType.F16 and noise:
-        value = _round_to_float16_grid(graph, value, noise())
+        value = _round_to_float16_grid(graph, value, noise(13))
     return graph.cast(value, dtype)
 
 
-def _to_bfloat16(graph: Graph, value: Node, noise: Node | None) -> Node:
+def join(graph: Graph, weight: Node, residual: Node) -> Node:
+    """The float32 that a bfloat16 weight and the rest of its bits stand for."""
+    joined = graph.bitcast(
+        graph.apply(Op.ADD, graph.bitcast(weight, DType.I32), residual), DType.F32
+    )
+    # A weight that was set to zero, beside a stale negative residual, would read as NaN.
+    return graph.where(graph.apply(Op.NE, joined, joined), weight, joined)
+
+
+def split(graph: Graph, value: Node, noise: Node | None) -> tuple[Node, Node]:
+    """The nearest bfloat16, and bits whose low half is the signed residual."""
+    graph.owner = "rounding"
+    bits = graph.bitcast(value, DType.I32)
+    bits = graph.apply(Op.ADD, bits, noise) if noise else bits
+    bits = graph.named("bits", graph.where(graph.apply(Op.NE, value, value), 0x7FC00000, bits))
+    return graph.cast(graph.apply(Op.SHR, graph.apply(Op.ADD, bits, 0x8000), 16), DType.I16), bits
+
+
+def _to_bfloat16(graph: Graph, value: Node, noise: Noise) -> Node:
     graph.owner = "rounding"
     bits = graph.named("bits", graph.bitcast(value, DType.I32))
     if noise:
-        nudge = shift_right(graph, noise, 16)
+        nudge = noise(16)
     else:
         is_odd = graph.apply(Op.AND, graph.apply(Op.SHR, bits, 16), 1)
         nudge = graph.apply(Op.ADD, is_odd, 0x7FFF)
@@ -52,7 +72,7 @@ def _round_to_float16_grid(graph: Graph, value: Node, noise: Node) -> Node:
     # Subnormals have the spacing of the lowest normal binade, so they are rounded up there.
     lift = graph.where(graph.apply(Op.LT, magnitude, smallest_normal), smallest_normal, 0.0)
     bits = graph.bitcast(graph.apply(Op.ADD, magnitude, graph.named("lift", lift)), DType.I32)
-    nudged = graph.apply(Op.ADD, bits, shift_right(graph, noise, 19))
+    nudged = graph.apply(Op.ADD, bits, noise)
     on_grid = graph.bitcast(graph.apply(Op.AND, nudged, -(2**13)), DType.F32)
     rounded = graph.named("rounded", graph.apply(Op.SUB, on_grid, lift))
     not_positive = graph.where(graph.apply(Op.LT, value, 0.0), graph.apply(Op.NEG, rounded), value)

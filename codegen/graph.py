@@ -24,8 +24,8 @@ _COMMUTATIVE = (Op.ADD, Op.MUL, Op.EQ, Op.NE, Op.AND, Op.OR, Op.XOR)
 class Graph:
     """Scalars are float64. One that meets an array is rounded once, to the array's type."""
 
-    def __init__(self, element_dtype: DType, shape: Shape = ()) -> None:
-        self.element_dtype, self.shape = element_dtype, shape
+    def __init__(self, element_dtype: DType, shape: Shape = (), sharded: Shape = ()) -> None:
+        self.element_dtype, self.shape, self.sharded = element_dtype, shape, sharded
         self.names: dict[Node, str] = {}
         self.owner = ""
         self.callees: list[Any] = []
@@ -114,9 +114,9 @@ class Graph:
         return self.node(Op.MATRIX, dtype, Domain(Scope.MATRIX, shape), *args, attribute=attribute)
 
     def axes_of(self, domain: Domain) -> tuple[int, ...]:
-        """The parameter's axes that a value varies along. None varies along one of size 1."""
+        """The parameter's axes that a value varies along. One of size 1 counts only if sharded."""
         if domain.scope is Scope.ELEMENT:
-            return tuple(axis for axis, size in enumerate(self.shape) if size != 1)
+            return tuple(a for a, size in enumerate(self.shape) if size != 1 or a in self.sharded)
         return domain.extent
 
     def along(self, axes: Iterable[int]) -> Domain:

@@ -13,13 +13,16 @@ Axes = tuple[int, ...]
 
 class Grid(NamedTuple):
     dims: tuple[Axes | None, ...]
-    """The parameter's axes that each dimension merges, outermost first. None is all of them."""
+    """The parameter's axes that each dimension merges, outermost first. None is all the others."""
     classes: tuple[int, ...]
     rows: Rows | None = None
     """If set, the first dimension runs over a sparse gradient's rows."""
+    is_grouped: bool = False
+    """If set, it has rows and columns, and the stage works on groups of columns."""
 
     def sizes(self, shape: tuple[int, ...]) -> list[int]:
-        return [prod(shape if axes is None else (shape[a] for a in axes)) for axes in self.dims]
+        others = shape[len(self.dims) - 1 :]
+        return [prod(others if axes is None else (shape[a] for a in axes)) for axes in self.dims]
 
     def tile(self, widest: int, most: int) -> tuple[int, ...]:
         """A tile's extent along each dimension, with at most `most` elements in all."""
@@ -30,6 +33,11 @@ class Grid(NamedTuple):
             wanted = size if dim and size < LARGE else widest
             extents.insert(0, min(wanted, most // prod(extents)))
         return tuple(extents)
+
+    @property
+    def keeps_rows_whole(self) -> bool:
+        """Whether a stage on this grid could also work on groups along each row."""
+        return len(self.dims) == 1 or (len(self.dims) == 2 and self.dims[0] == (0,))
 
     def span(self, domain: Domain) -> list[int]:
         """The dimensions that an array varies along."""
@@ -44,17 +52,20 @@ FLAT = Grid((None,), (LARGE,))
 """Every element in memory order, whatever the shape."""
 
 
-def grid_for(domain: Domain, others: Iterable[Domain], storage: Storage) -> Grid:
+def grid_for(
+    domain: Domain, others: Iterable[Domain], storage: Storage, is_grouped: bool = False
+) -> Grid:
     """The fewest dimensions in which the stage's own arrays and the other ones can be addressed."""
     coarser = [other.extent for other in others if other != domain]
-    axes = [axis for axis in storage.order if storage.shape[axis] != 1]
+    axes = [a for a in storage.order if storage.shape[a] != 1 or a in storage.sharded]
     if storage.rows:
         dims = [storage.order[: storage.sparse_dims], storage.order[storage.sparse_dims :]]
     elif domain.scope is Scope.ELEMENT and not coarser:
-        return FLAT
+        return Grid(((0,), None), (LARGE, LARGE), is_grouped=True) if is_grouped else FLAT
     else:
         axes = [axis for axis in axes if domain.scope is Scope.ELEMENT or axis in domain.extent]
+        coarser += [(0,)] * is_grouped
         runs = groupby(axes, lambda axis: [axis in extent for extent in coarser])
         dims = [tuple(run) for _, run in runs] or [()]
     classes = (size_class(prod(storage.shape[axis] for axis in dim)) for dim in dims)
-    return Grid(tuple(dims), tuple(classes), storage.rows)
+    return Grid(tuple(dims), tuple(classes), storage.rows, is_grouped)

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 class DType(StrEnum):
     BOOL = "bool"
+    I8 = "int8"
+    U8 = "uint8"
+    """Only in `optimizer.state`. Kernels see the same bits as `I8`."""
     I16 = "int16"
     I32 = "int32"
     I64 = "int64"
@@ -80,6 +83,10 @@ class Op(StrEnum):
     """The attribute is a function of the matrix library, and its fixed arguments."""
     EXCHANGE = auto()
     """Over the model's tensors. The attribute is a `Fold` and the reduction's key."""
+    SHARDS = auto()
+    """Over the ranks that hold a tensor. The attribute is a `Fold` and the axes that it spans."""
+    GROUP_MAX = auto()
+    """The largest of the integers, none negative, in an element's group of `GROUP_SIZE`."""
     CAST = auto()
     BITCAST = auto()
     CALL = auto()
@@ -120,6 +127,8 @@ class Kind(StrEnum):
     GRADIENT = auto()
     BUFFER = auto()
     """State that is an array."""
+    SCALES = auto()
+    """State with one float32 for each group of elements in a row."""
     SCALAR = auto()
     """State with one float64 for each tensor."""
     HYPERPARAMETER = auto()
@@ -156,6 +165,8 @@ class Fact(StrEnum):
     INVERSE_STRIDE = auto()
     INDEX_WEIGHT = auto()
     """With the one above, turns a position in memory into a logical index."""
+    INDEX_BASE = auto()
+    """The logical index of a shard's first element."""
 
 
 class Place(NamedTuple):
@@ -168,7 +179,8 @@ class Place(NamedTuple):
 
 
 WEIGHT, GRADIENT, ROWS = Place(Kind.WEIGHT), Place(Kind.GRADIENT), Place(Kind.ROWS)
-ARRAYS = (Kind.WEIGHT, Kind.GRADIENT, Kind.BUFFER, Kind.SCRATCH)
+ARRAYS = (Kind.WEIGHT, Kind.GRADIENT, Kind.BUFFER, Kind.SCALES, Kind.SCRATCH)
+GROUP_SIZE = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)

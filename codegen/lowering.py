@@ -1,56 +1,30 @@
 """From a traced rule to one graph of loads, operations and stores."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from sympy import Symbol
 
 from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.errors import Location
-from symstep.rules.language.nodes import Reduction
 from symstep.rules.language.trace import MODEL_STEP_KEY, STEP_KEY, StateVariable
 
-from . import formats, noise
+from . import formats, noise, reductions
 from .branches import find_guards
+from .encodings import RESIDUAL_KEY, RESIDUALS, Encoding
 from .expressions import Translator
-from .formats import STORED_AS
+from .formats import RANDOMLY_ROUNDED, STORED_AS
 from .graph import GROUP, Graph
 from .ir import ELEMENT, GRADIENT, TENSOR, WEIGHT, Domain, DType, Kind, Node, Op, Place, Scope
 from .program import StateSpec
 from .storage import Storage
+from .tasks import Step, Task, View
 
 FLAG_SUFFIX = "_initialized"
 """Added to a state's key for the flag that says whether the state has started."""
-
-
-class Contribution(NamedTuple):
-    """A model reduction over `w` and `g` that another variant needs these tensors to join."""
-
-    rule: str
-    reduction: Reduction
-
-
-@dataclass(frozen=True)
-class Step:
-    contributions: tuple[Contribution, ...] = ()
-
-
-@dataclass(frozen=True)
-class View:
-    """Write a view over the weights, and change nothing else."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class Start:
-    """Give state its computed start in every row, before steps that visit only some."""
-
-
-Task = Step | View | Start
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,19 +54,29 @@ def lower(trace: Trace, storage: Storage, task: Task) -> Dataflow:
         raise lowering.misfits[0]
     specs = lowering.specs()
     if isinstance(task, Step):
-        return lowering.step(specs, task.contributions)
+        if task.skips_nonfinite and trace.uses_matrices:
+            lowering = _Lowering(trace, storage, domains, drops_nonfinite=True)
+        return lowering.step(specs, task)
     resting = _Lowering(trace, storage, domains, is_resting=True)
     return resting.view(specs, task.name) if isinstance(task, View) else resting.start(specs)
 
 
 class _Lowering:
-    """If `is_resting`, the equations are read between steps: the new state is the stored one."""
+    """If `is_resting`, the equations are read between steps: the new state is the stored one.
+
+    With `drops_nonfinite`, a gradient that will be skipped reads as zero, as `eigh` raises on NaN.
+    """
 
     def __init__(
-        self, trace: Trace, storage: Storage, domains: dict[str, Domain], is_resting: bool = False
+        self,
+        trace: Trace,
+        storage: Storage,
+        domains: dict[str, Domain],
+        is_resting: bool = False,
+        drops_nonfinite: bool = False,
     ) -> None:
         self._trace, self._storage, self._domains = trace, storage, domains
-        self._graph = graph = Graph(storage.compute, storage.shape)
+        self._graph = graph = Graph(storage.compute, storage.shape, storage.sharded)
         self._values: dict[Symbol, Node] = {}
         self._state = {symbol: v for v in trace.state for symbol in (v.previous, v.is_first)}
         self.misfits: list[RuleError] = []
@@ -107,8 +91,13 @@ class _Lowering:
             count = self._load_state(key, domain, f"{symbol}_prev")
             count = count if is_resting else graph.apply(Op.ADD, count, 1.0)
             self._values[symbol] = graph.named(symbol.name, count)
-        self._values[trace.weight] = self._decode(WEIGHT, storage.weight, "w")
-        self._values[trace.gradient] = self._decode(GRADIENT, storage.gradient, "g")
+        self._values[trace.weight] = self._decode_weight()
+        self._gradient = self._values[trace.gradient] = self._decode(
+            GRADIENT, storage.gradient, "g"
+        )
+        if drops_nonfinite:
+            is_finite = reductions.all_finite(graph, self._gradient)
+            self._values[trace.gradient] = graph.where(is_finite, self._gradient, 0.0)
         if is_resting:
             self._values[trace.gradient] = graph.spread(graph.constant(0), ELEMENT, storage.compute)
         symbols = [*self._values, *self._state, *(a.symbol for a in trace.assignments)]
@@ -135,27 +124,35 @@ class _Lowering:
         return needed
 
     def specs(self) -> tuple[StateSpec, ...]:
-        specs = [StateSpec(key, domain, DType.F64) for key, (_, domain) in self._counts.items()]
+        specs = [StateSpec(key, domain) for key, (_, domain) in self._counts.items()]
         for variable in self._trace.state:
-            domain = self._domains[variable.name]
-            dtype = self._graph.element_dtype if domain.is_array else DType.F64
-            flag = self._flag_key(variable) if variable.is_first in self._values else None
-            specs.append(StateSpec(variable.name, domain, dtype, variable.initial, flag))
+            spec = self._spec(variable.name, self._domains[variable.name])
+            flag = variable.name + FLAG_SUFFIX if variable.is_first in self._values else None
+            specs.append(spec._replace(initial=variable.initial, flag=flag))
             if flag:
-                specs.append(StateSpec(flag, min(domain, TENSOR), DType.F64))
+                specs.append(StateSpec(flag, min(spec.domain, TENSOR)))
+        specs += filter(None, [self._residual])
+        keys = Counter(part.place.key for spec in specs for part in spec.parts)
+        for key in (key for key, count in keys.items() if count > 1):
+            problem = f"the optimizer needs the key `{key}` for itself. Rename `s.{key}`."
+            raise RuleError(problem, self._trace.location, self._trace.name)
         return tuple(specs)
 
-    def step(self, specs: tuple[StateSpec, ...], contributions: Iterable[Contribution]) -> Dataflow:
+    def step(self, specs: tuple[StateSpec, ...], task: Step) -> Dataflow:
         graph, trace = self._graph, self._trace
         values = {key: self._values[symbol] for key, (symbol, _) in self._counts.items()}
         values |= {v.name: self._resolve(v.final) for v in trace.state}
         values |= {spec.flag: graph.constant(1.0) for spec in specs if spec.flag}
-        is_random = self._storage.weight_format == "stochastic"
-        stores = {WEIGHT: self._encode_weight(self._values[trace.new_weight], is_random)}
-        stores |= dict(self._store(spec, values[spec.key]) for spec in specs)
+        stores = self._encode_weight(self._values[trace.new_weight])
+        for spec in (spec for spec in specs if spec.key in values):
+            stores |= self._store(spec, values[spec.key])
+        if task.skips_nonfinite:
+            stores = self._unless_nonfinite(stores, specs)
+        graph.owner = "probe"
+        stores |= {probe.place: self._translator.number(probe.value) for probe in task.probes}
         graph.owner = "shared"
-        shared = tuple(self._translator_for(c.rule).value(c.reduction) for c in contributions)
-        return self._dataflow(stores, specs, shared)
+        shared = (self._translator_for(c.rule).value(c.reduction) for c in task.contributions)
+        return self._dataflow(stores, specs, tuple(shared))
 
     def view(self, specs: tuple[StateSpec, ...], name: str) -> Dataflow:
         graph, view = self._graph, self._trace.views[name]
@@ -164,17 +161,20 @@ class _Lowering:
         if self.misfits:
             raise self.misfits[0]
         has_stepped = graph.apply(Op.LT, 0.0, self._values[self._trace.step])
-        value = graph.where(has_stepped, value, self._values[self._trace.weight])
-        return self._dataflow({WEIGHT: self._encode_weight(value, is_random=False)}, specs)
+        stored = formats.encode(graph, value, STORED_AS[self._storage.weight], None)
+        return self._dataflow(
+            {WEIGHT: graph.where(has_stepped, stored, self._stored_weight)}, specs
+        )
 
     def start(self, specs: tuple[StateSpec, ...]) -> Dataflow:
-        by_key, stores = {spec.key: spec for spec in specs}, []
+        by_key = {spec.key: spec for spec in specs}
+        stores: dict[Place, Node] = {}
         for variable in self._trace.state:
             spec = by_key[variable.name]
             if spec.flag and spec.domain.is_array and not variable.initial.is_number:
-                stores.append(self._store(spec, self._resolve(variable.previous)))
-                stores.append(self._store(by_key[spec.flag], self._graph.constant(1.0)))
-        return self._dataflow(dict(stores), specs)
+                stores |= self._store(spec, self._resolve(variable.previous))
+                stores |= self._store(by_key[spec.flag], self._graph.constant(1.0))
+        return self._dataflow(stores, specs)
 
     def _dataflow(
         self, stores: dict[Place, Node], specs: tuple[StateSpec, ...], shared: tuple[Node, ...] = ()
@@ -212,31 +212,68 @@ class _Lowering:
         flag = self._load_state(key, min(self._domains[variable.name], TENSOR), key)
         return self._graph.apply(Op.EQ, flag, 0.0)
 
-    def _flag_key(self, variable: StateVariable) -> str:
-        key = variable.name + FLAG_SUFFIX
-        if key in self._domains:
-            problem = f"`s.{key}` is where `s.{variable.name}` records its start. Rename it."
-            raise RuleError(problem, self._trace.location, self._trace.name)
-        return key
+    def _spec(self, key: str, domain: Domain) -> StateSpec:
+        if not domain.is_array:
+            return StateSpec(key, domain)
+        compact = dict(self._storage.encodings).get(key) if domain == ELEMENT else None
+        return StateSpec(key, domain, compact or Encoding(self._graph.element_dtype))
+
+    @property
+    def _residual(self) -> StateSpec | None:
+        encoding = RESIDUALS.get(self._storage.weight_format)
+        is_split = self._storage.weight == "bfloat16"
+        return StateSpec(RESIDUAL_KEY, ELEMENT, encoding) if encoding and is_split else None
 
     def _load_state(self, key: str, domain: Domain, name: str) -> Node:
-        if domain.is_array:
-            return self._graph.load(
-                Place(Kind.BUFFER, key), self._graph.element_dtype, domain, name
-            )
-        return self._graph.load(Place(Kind.SCALAR, key), DType.F64, domain, name)
+        return self._load(self._spec(key, domain), name)
 
-    def _store(self, spec: StateSpec, value: Node) -> tuple[Place, Node]:
+    def _load(self, spec: StateSpec, name: str) -> Node:
+        graph = self._graph
+        if spec.encoding.dtype in (DType.F32, DType.F64):
+            return spec.parts[0].load(graph, spec.domain, name)
+        parts = [part.load(graph, spec.domain) for part in spec.parts]
+        return graph.named(name, spec.encoding.decode(graph, parts))
+
+    def _store(self, spec: StateSpec, value: Node) -> dict[Place, Node]:
         graph = self._graph
         graph.owner = spec.key
-        value = graph.number(value)
+        value, places = graph.number(value), [part.place for part in spec.parts]
+        if value is (stored := self._load(spec, f"{spec.key}_stored")):
+            return {}
         if spec.domain.is_array:
-            return Place(Kind.BUFFER, spec.key), graph.spread(value, spec.domain, spec.dtype)
+            value = graph.spread(value, spec.domain, graph.element_dtype)
+            encoded = spec.encoding.encode(graph, value, partial(self._noise, spec.key))
+            return dict(zip(places, encoded, strict=True))
         # Each tensor holds a copy of model-wide state, so that copy moves on even when it pauses.
         if spec.scope is Scope.TENSOR:
-            stored = self._load_state(spec.key, spec.domain, f"{spec.key}_stored")
             value = graph.where(graph.is_active(), value, stored)
-        return Place(Kind.SCALAR, spec.key), value
+        return {places[0]: value}
+
+    def _unless_nonfinite(
+        self, stores: dict[Place, Node], specs: tuple[StateSpec, ...]
+    ) -> dict[Place, Node]:
+        graph = self._graph
+        graph.owner = "skip"
+        is_finite = reductions.all_finite(graph, self._gradient)
+        old = {p.place: p.load(graph, spec.domain) for spec in specs for p in spec.parts}
+        old[WEIGHT] = self._stored_weight
+        return {place: graph.where(is_finite, new, old[place]) for place, new in stores.items()}
+
+    def _noise(self, buffer: str, bits: int) -> Node:
+        graph = self._graph
+        index = noise.logical_index(graph, self._storage.permuted_dims)
+        return noise.rounding_noise(graph, self._values[self._trace.step], index, buffer, bits)
+
+    @property
+    def _stored_weight(self) -> Node:
+        return self._graph.load(WEIGHT, STORED_AS[self._storage.weight], ELEMENT, "w")
+
+    def _decode_weight(self) -> Node:
+        if not self._residual:
+            return self._decode(WEIGHT, self._storage.weight, "w")
+        rounded = self._decode(WEIGHT, self._storage.weight, "w_rounded")
+        joined = formats.join(self._graph, rounded, self._load(self._residual, "residual"))
+        return self._graph.named("w", joined)
 
     def _decode(self, place: Place, dtype: str, name: str) -> Node:
         graph = self._graph
@@ -252,16 +289,14 @@ class _Lowering:
             raise RuleError(f"the shape {list(value.domain.extent)} is not the weight's.")
         return graph.spread(graph.number(value), ELEMENT, graph.element_dtype)
 
-    def _encode_weight(self, value: Node, is_random: bool) -> Node:
+    def _encode_weight(self, value: Node) -> dict[Place, Node]:
         graph, storage = self._graph, self._storage
-
-        def random_bits() -> Node:
-            index = noise.logical_index(graph, storage.permuted_dims)
-            return noise.random_bits(graph, self._values[self._trace.step], index, "weight")
-
-        dtype = STORED_AS[storage.weight]
         if value is self._values[self._trace.weight]:
-            return graph.load(WEIGHT, dtype, ELEMENT, "w")
-        return formats.encode(
-            graph, self._as_weight(value), dtype, random_bits if is_random else None
-        )
+            return {}
+        value, is_random = self._as_weight(value), storage.weight_format in RANDOMLY_ROUNDED
+        if not (residual := self._residual):
+            random = partial(self._noise, "weight") if is_random else None
+            return {WEIGHT: formats.encode(graph, value, STORED_AS[storage.weight], random)}
+        weight, bits = formats.split(graph, value, self._noise("weight", 8) if is_random else None)
+        (low,) = residual.encoding.encode(graph, bits, None)
+        return {WEIGHT: weight, residual.parts[0].place: low}

@@ -10,9 +10,9 @@ from symstep.rules.language.errors import Location
 from symstep.rules.language.nodes import MatrixFunction, Reduction
 
 from .ir import Kind, Node, Op, Place, Scope, reachable
-from .lowering import Contribution
 from .program import Program
 from .reductions import reduction_key
+from .tasks import Contribution
 
 
 class _Use(NamedTuple):
@@ -47,7 +47,7 @@ def contributions(programs: Mapping[Trace, Program]) -> dict[Trace, tuple[Contri
 
 
 def _uses(trace: Trace, program: Program) -> dict[str, _Use]:
-    live = {transfer.key for transfer in program.transfers}
+    live = {transfer.key for transfer in program.model_transfers}
     if not live:
         return {}
     portable: dict[Basic, Basic] = {symbol: symbol for symbol in (trace.weight, trace.gradient)}

@@ -44,7 +44,7 @@ def suggest(node: Node, names: Mapping[Node, str]) -> str:
         return _describe(node.args[0], names, 2) or f"{node.owner}_scale"
     if node.op is Op.REDUCE:
         return f"{node.owner}_{node.attribute}"
-    if node.op is Op.HANDOFF:
+    if node.op in (Op.HANDOFF, Op.SHARDS):
         return names.get(node) or suggest(node.args[0], names)
     if node.op is Op.EXCHANGE:
         return f"{node.owner}_model_{node.attribute[0]}"

@@ -2,9 +2,13 @@
 
 import math
 import zlib
+from collections.abc import Sequence
 
 from .graph import Graph
 from .ir import ELEMENT, DType, Fact, Node, Op
+
+_ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1))
+"""The shifts and multipliers of Chris Wellons's lowbias32."""
 
 
 def shift_right(graph: Graph, bits: Node, places: int) -> Node:
@@ -12,9 +16,9 @@ def shift_right(graph: Graph, bits: Node, places: int) -> Node:
     return graph.apply(Op.AND, graph.apply(Op.SHR, bits, places), 2 ** (32 - places) - 1)
 
 
-def _mix(graph: Graph, bits: Node) -> Node:
-    """A bijective 32-bit hash, with the constants of Chris Wellons's lowbias32."""
-    for places, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+def _mix(graph: Graph, bits: Node, rounds: Sequence[tuple[int, int]] = _ROUNDS) -> Node:
+    """A bijective 32-bit hash."""
+    for places, multiplier in rounds:
         folded = graph.apply(Op.XOR, bits, shift_right(graph, bits, places))
         bits = graph.apply(Op.MUL, folded, multiplier)
     return bits
@@ -25,7 +29,15 @@ def _wrap(graph: Graph, whole_number: Node) -> Node:
 
 
 def logical_index(graph: Graph, permuted_dims: int) -> Node:
-    """The element's row-major index modulo 2**32, wherever its layout puts it in memory.
+    """The element's row-major index modulo 2**32, wherever its layout and its shard put it."""
+    index = _index_in_shard(graph, permuted_dims)
+    if graph.sharded:
+        index = graph.apply(Op.ADD, index, _wrap(graph, graph.fact(Fact.INDEX_BASE)))
+    return index
+
+
+def _index_in_shard(graph: Graph, permuted_dims: int) -> Node:
+    """Counted from the shard's first element, in the strides of the whole tensor.
 
     For a permuted layout it is a weighted sum of the quotients of the position by each stride.
     The quotients come from float64 products, as no vector unit divides integers.
@@ -43,16 +55,28 @@ def logical_index(graph: Graph, permuted_dims: int) -> Node:
     return graph.named("index", index)
 
 
-def random_bits(graph: Graph, step: Node, index: Node, stream: str) -> Node:
-    """32 bits for each element. Different streams are independent."""
-    owner, graph.owner = graph.owner, "hash"
+def _counter(graph: Graph, step: Node, index: Node, stream: str) -> Node:
     moment = _mix(graph, graph.apply(Op.ADD, _wrap(graph, step), zlib.crc32(stream.encode())))
     key = _mix(graph, graph.apply(Op.XOR, moment, _wrap(graph, graph.fact(Fact.NOISE_KEY))))
     graph.named("step_key", graph.cast(key, DType.F64))
-    spaced = graph.apply(Op.MUL, index, 0x9E3779B9)
-    bits = graph.named("noise", _mix(graph, graph.apply(Op.ADD, spaced, key)))
+    return graph.apply(Op.ADD, graph.apply(Op.MUL, index, 0x9E3779B9), key)
+
+
+def random_bits(graph: Graph, step: Node, index: Node, stream: str) -> Node:
+    """32 bits for each element. Different streams are independent."""
+    owner, graph.owner = graph.owner, "hash"
+    bits = graph.named("noise", _mix(graph, _counter(graph, step, index, stream)))
     graph.owner = owner
     return bits
+
+
+def rounding_noise(graph: Graph, step: Node, index: Node, buffer: str, bits: int) -> Node:
+    """A few bits for each element. All buffers share a hash, and differ in its last multiplier."""
+    owner, graph.owner = graph.owner, "hash"
+    shared = _mix(graph, _counter(graph, step, index, "rounding"), (_ROUNDS[0], (15, 1)))
+    product = graph.apply(Op.MUL, graph.named("hashed", shared), zlib.crc32(buffer.encode()) | 1)
+    graph.owner = owner
+    return graph.named(f"{buffer}_noise", shift_right(graph, product, 32 - bits))
 
 
 def uniform(graph: Graph, step: Node, index: Node, stream: str) -> Node:

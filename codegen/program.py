@@ -5,8 +5,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .encodings import Encoding, Part
 from .grids import FLAT, Grid
-from .ir import ARRAYS, GRADIENT, ROWS, WEIGHT, Domain, DType, Fold, Kind, Node, Place, Scope
+from .ir import (
+    ARRAYS,
+    GRADIENT,
+    GROUP_SIZE,
+    ROWS,
+    WEIGHT,
+    Domain,
+    DType,
+    Fold,
+    Kind,
+    Node,
+    Place,
+    Scope,
+)
 
 TABLES = {
     "tensors": DType.I64,
@@ -16,6 +30,7 @@ TABLES = {
     "partials": DType.F64,
 }
 """The arguments of every kernel."""
+STATE = (Kind.BUFFER, Kind.SCALES, Kind.SCALAR)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,27 +50,35 @@ class Stage:
     def scope(self) -> Scope:
         return self.domain.scope
 
+    @property
+    def narrowest(self) -> int:
+        """The bytes of the narrowest element that it moves."""
+        accesses = (*self.reads.items(), *((x, place) for place, x in self.writes.items()))
+        return min((x.dtype.size for x, place in accesses if place.kind in ARRAYS), default=4)
+
 
 class Transfer(NamedTuple):
     key: str
     fold: Fold
-    slot: Place
-    """Holds the tensor's share before, and the model's result after."""
+    place: Place
+    """Holds the tensor's share before, and the result after."""
+    axes: tuple[int, ...] = ()
+    """The sharded axes that it spans. With none, it spans the model."""
 
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """Combine one slot of every tensor in the model, and hand each tensor the result."""
+    """Combine a value over a tensor's shards or over the model, and hand the result back."""
 
     transfers: tuple[Transfer, ...]
 
 
 class StateSpec(NamedTuple):
-    """One entry of `optimizer.state[p]`."""
+    """One named state, held in one or more entries of `optimizer.state[p]`."""
 
     key: str
     domain: Domain
-    dtype: DType
+    encoding: Encoding = Encoding(DType.F64)
     initial: Any = 0.0
     """A number, or a SymPy expression that the kernel evaluates when `flag` is zero."""
     flag: str | None = None
@@ -63,6 +86,12 @@ class StateSpec(NamedTuple):
     @property
     def scope(self) -> Scope:
         return self.domain.scope
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        if self.domain.is_array:
+            return self.encoding.parts(self.key)
+        return (Part(Place(Kind.SCALAR, self.key), DType.F64),)
 
 
 class GridColumns(NamedTuple):
@@ -96,10 +125,22 @@ class Program:
     def transfers(self) -> list[Transfer]:
         return [t for stage in self.stages if isinstance(stage, Exchange) for t in stage.transfers]
 
+    @property
+    def model_transfers(self) -> list[Transfer]:
+        return [transfer for transfer in self.transfers if not transfer.axes]
+
+    @property
+    def why_not_in_parts(self) -> str | None:
+        """What keeps some tensors from being stepped before the others have their gradients."""
+        if self.model_transfers:
+            return "it reduces over the whole model"
+        shared = [spec.key for spec in self.state if spec.scope is Scope.MODEL]
+        return f"its state `{shared[0]}` belongs to the whole model" if shared else None
+
     @cached_property
     def addresses(self) -> list[Place]:
         rows = [ROWS] if any(stage.grid and stage.grid.rows for stage in self.kernels) else []
-        return [WEIGHT, GRADIENT, *rows, *self.places(Kind.BUFFER, Kind.SCALAR, Kind.SCRATCH)]
+        return [WEIGHT, GRADIENT, *rows, *self.places(*STATE, Kind.SCRATCH)]
 
     @cached_property
     def grid_columns(self) -> dict[Grid, GridColumns]:
@@ -142,10 +183,10 @@ class Program:
         return {place: stage for stage in self.kernels for place in stage.writes}
 
     @property
-    def bytes_per_element(self) -> int:
+    def bytes_per_element(self) -> float:
         """The memory traffic of the fused stages, on a step that takes every branch."""
         return sum(
-            node.dtype.size
+            node.dtype.size / GROUP_SIZE if place.kind is Kind.SCALES else node.dtype.size
             for stage, place, node in self._accesses()
             if stage.scope is Scope.ELEMENT
             and place.kind in ARRAYS

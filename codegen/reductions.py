@@ -1,7 +1,7 @@
 """Lower the language's reductions to sums and maxima."""
 
 from functools import partial, reduce
-from math import prod
+from math import inf, prod
 
 from symstep.rules.language import RuleError, nodes
 
@@ -37,6 +37,12 @@ def lower_reduction(graph: Graph, e: nodes.Reduction, x: Node, rule: str, sum_dt
         count = _fold(graph, None, Fold.SUM, extent(graph, x, axes), site and f"{site} count")
         result = graph.apply(Op.DIV, result, count)
     return graph.call("sqrt", result) if is_root else result
+
+
+def all_finite(graph: Graph, x: Node) -> Node:
+    """Whether no tensor of any rule has a NaN or an infinity in `x`."""
+    largest = _fold(graph, None, Fold.MAX, graph.call("abs", x), "largest gradient")
+    return graph.named("is_finite", graph.apply(Op.LT, largest, inf))
 
 
 def extent(graph: Graph, x: Node, axes: tuple[int, ...] | None = None) -> Node:
@@ -75,7 +81,11 @@ def _fold(
         domain = TENSOR if axes is None else graph.along(kept)
         if domain != x.domain:
             dtype = DType.F64 if axes is None else x.dtype
+            varying = graph.sharded if x.domain == ELEMENT else x.domain.extent
+            apart = tuple(a for a in graph.sharded if a in varying and a not in domain.extent)
             x = graph.node(Op.REDUCE, dtype, domain, x, attribute=fold)
+            if apart:
+                x = graph.node(Op.SHARDS, dtype, domain, x, attribute=(fold, apart))
     if site is None:
         return x
     # An empty tensor's own mean is NaN, and must not spoil the model's.

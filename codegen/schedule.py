@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from .grids import grid_for
-from .ir import TENSOR, Domain, Kind, Node, Op, Place, Scope, Scratch, reachable
+from .ir import ARRAYS, TENSOR, Domain, Kind, Node, Op, Place, Scope, Scratch, reachable
 from .lowering import Dataflow
 from .program import Exchange, Stage, Transfer
 from .storage import Storage
 
-_CUTS = (Op.REDUCE, Op.EXCHANGE, Op.HANDOFF)
+_CUTS = (Op.REDUCE, Op.EXCHANGE, Op.SHARDS, Op.HANDOFF)
 # A pass over the elements costs most, so it waits until the others have unblocked all they can.
 _ORDER = (Scope.AXIS, Scope.MATRIX, Scope.ELEMENT)
 
@@ -23,13 +23,18 @@ def _home(node: Node) -> Domain:
     return Domain(Scope.MATRIX) if node.scope is Scope.MATRIX else node.domain
 
 
+def _transfer(cut: Node, place: Place) -> Transfer:
+    fold, over = cut.attribute
+    return Transfer("", fold, place, over) if cut.op is Op.SHARDS else Transfer(over, fold, place)
+
+
 class _Scheduler:
     def __init__(self, dataflow: Dataflow, storage: Storage) -> None:
         stores = dataflow.stores
         self._graph, self._guards, self._storage = dataflow.graph, dict(dataflow.guards), storage
         self._nodes = reachable([*stores.values(), *dataflow.contributions])
-        self._scalar_stores = {p: x for p, x in stores.items() if p.kind is Kind.SCALAR}
-        self._stores = {p: x for p, x in stores.items() if p.kind is not Kind.SCALAR}
+        self._scalar_stores = {p: x for p, x in stores.items() if p.kind not in ARRAYS}
+        self._stores = {p: x for p, x in stores.items() if p.kind in ARRAYS}
         self._cuts = [node for node in self._nodes if node.op in _CUTS]
         flags = [self._graph.flag(condition, TENSOR) for condition in self._guards.values()]
         wanted = [node.args[0] for node in self._nodes + flags if node.op is Op.BROADCAST]
@@ -43,8 +48,7 @@ class _Scheduler:
         while self._cuts or self._stores:
             blocked = self._blocked()
             ready = [cut for cut in self._cuts if cut.args[0] not in blocked]
-            exchanges = [cut for cut in ready if cut.op is Op.EXCHANGE]
-            if exchanges:
+            if exchanges := [cut for cut in ready if cut.op in (Op.EXCHANGE, Op.SHARDS)]:
                 self._exchange(exchanges)
             else:
                 due = [cut.args[0] for cut in ready] or self._stores.values()
@@ -68,11 +72,12 @@ class _Scheduler:
         return Place(Kind.SLOT, self._slot_count - 1)
 
     def _exchange(self, cuts: list[Node]) -> None:
-        slots = {cut: self._new_slot() for cut in cuts}
-        self._tensor_stage({slot: cut.args[0] for cut, slot in slots.items()})
-        transfers = (Transfer(cut.attribute[1], cut.attribute[0], s) for cut, s in slots.items())
-        self._stages.append(Exchange(tuple(transfers)))
-        self._saved |= slots
+        places = {cut: self._place_for(cut) for cut in cuts}
+        for domain in dict.fromkeys(max(cut.domain, TENSOR) for cut in cuts):
+            alike = (cut for cut in cuts if max(cut.domain, TENSOR) == domain)
+            self._emit(domain, {places[cut]: cut.args[0] for cut in alike})
+        self._stages.append(Exchange(tuple(_transfer(*item) for item in places.items())))
+        self._saved |= places
 
     def _hand_over_scalars(self, blocked: set[Node]) -> None:
         """Put every scalar that is known by now where the streaming stages will find it."""
@@ -100,11 +105,12 @@ class _Scheduler:
     def _place_for(self, cut: Node) -> Place:
         if cut.op is Op.REDUCE and cut.domain == TENSOR:
             return Place(Kind.PARTIAL, (cut.attribute, cut.serial))
-        if cut.domain == TENSOR:
+        if not cut.domain.is_array:
             return self._new_slot()
         is_sent_on = cut.op is Op.HANDOFF and cut.args[0].scope is not Scope.MATRIX
         domain = cut.args[0].domain if is_sent_on else cut.domain
-        return Place(Kind.SCRATCH, Scratch(cut.serial, domain, cut.dtype, cut.attribute))
+        fold = cut.attribute if cut.op is Op.REDUCE else None
+        return Place(Kind.SCRATCH, Scratch(cut.serial, domain, cut.dtype, fold))
 
     def _early_stores(
         self, stores: dict[Place, Node], handed_on: list[Node], later: list[Node]
@@ -134,8 +140,10 @@ class _Scheduler:
         body = tuple(node for node in nodes if node not in reads)
         grid = None
         if domain.scope in (Scope.AXIS, Scope.ELEMENT):
-            scratch = (p.key for p in (*reads.values(), *writes) if p.kind is Kind.SCRATCH)
-            grid = grid_for(domain, (array.domain for array in scratch), self._storage)
+            places = (*reads.values(), *writes)
+            others = (place.key.domain for place in places if place.kind is Kind.SCRATCH)
+            is_grouped = any(place.kind is Kind.SCALES for place in places)
+            grid = grid_for(domain, others, self._storage, is_grouped)
         self._stages.append(Stage(domain, reads, body, writes, guards, grid))
 
     def _needed(self, roots: Iterable[Node]) -> list[Node]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from .dialects import DIALECTS, IR, TORCH
-from .ir import GRADIENT, ROWS, WEIGHT, Fold, Scope
+from .ir import GRADIENT, GROUP_SIZE, ROWS, WEIGHT, Fold, Scope
 from .listing import Listing, list_stage
 from .naming import identifier
 from .program import TABLES, Exchange, Program
@@ -64,7 +64,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters["comment"] = _comment
-    environment.globals.update(WEIGHT=WEIGHT, GRADIENT=GRADIENT, ROWS=ROWS)
+    environment.globals.update(WEIGHT=WEIGHT, GRADIENT=GRADIENT, ROWS=ROWS, GROUP_SIZE=GROUP_SIZE)
     return environment
 
 

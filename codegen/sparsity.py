@@ -9,7 +9,7 @@ from sympy.core.parameters import distribute
 
 from symstep.rules.language import Trace, nodes
 
-from .lowering import Contribution
+from .tasks import Contribution
 
 _SUMS = (nodes.Total, nodes.Mean, nodes.Norm, nodes.Rms)
 

@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 
 from symstep.rules.language.trace import Shape, Trace
 
+from .encodings import Encoding
 from .ir import DType
 
 LARGE = 64
@@ -37,6 +38,10 @@ class Storage:
     rows: Rows | None = None
     wide_state: frozenset[str] = frozenset()
     """State that has a value for each element, whatever the equations need."""
+    encodings: tuple[tuple[str, Encoding], ...] = ()
+    """The state that is stored in a compact format."""
+    sharded: tuple[int, ...] = ()
+    """The axes along which this rank holds only a part."""
 
     @property
     def compute(self) -> DType:

@@ -107,7 +107,7 @@ def decoupled_decay(w: Expr, g: Expr, s: State, inner: Inner, *, decay: NonNegat
 
 @wrapper
 def ema(w: Expr, g: Expr, s: State, inner: Inner, *, ema_decay: Decay = 0.999) -> Any:
-    """Keep a moving average of the weights, as the view "ema"."""
+    """Keep a moving average of the weights, as the view "ema". It pauses with its parameter."""
 
     def follow(w_next: Expr) -> None:
         s.init(ema=w)
@@ -142,7 +142,7 @@ def lookahead(
 def _grafted(w: Expr, g: Expr, s: State, size: Inner, direction: Inner) -> Descent:
     """Step as far as one rule, in the direction of another (Agarwal et al., 2020)."""
     sized = size.descent(w, g)
-    s.heading = direction.descent(w, g).update
+    s.heading = direction.descent(w, _downhill(size) * _downhill(direction) * g).update
     s.stretch = where(norm(s.heading) > 0, norm(sized.update) / norm(s.heading), 0)
     return descend(s.stretch * s.heading, sized.decay)
 

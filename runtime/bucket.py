@@ -10,7 +10,7 @@ from torch import Tensor
 from symstep.codegen.dialects import Dialect
 from symstep.codegen.grids import Grid
 from symstep.codegen.ir import WEIGHT, Fact, Kind, Place
-from symstep.codegen.program import TABLES, Program
+from symstep.codegen.program import STATE, TABLES, Program
 from symstep.codegen.storage import Rows
 
 from . import cuda, facts
@@ -37,7 +37,7 @@ class Bucket:
         self, program: Program, members: Sequence[Member], groups: Sequence[Group], dialect: Dialect
     ) -> None:
         self.program, self.members, self.dialect = program, members, dialect
-        self.device = scalar_device(members[0].param)
+        self.device = scalar_device(members[0].local)
         self.scratch = Scratch(program, members, dialect)
         self.entries: list[Entry] = []
         self.gradients: Sequence[Any] = ()
@@ -48,9 +48,9 @@ class Bucket:
             [m.group for m in members], return_inverse=True
         )
         self._device_inputs: list[tuple[int, Tensor, Tensor, list[Tensor]]] = []
-        self._has_elements = np.array([member.param.numel() > 0 for member in members])
+        self._has_elements = np.array([0 not in member.home.shape for member in members])
         self._sizes = {
-            grid: np.array([grid.sizes(member.param.shape) for member in members], dtype=np.int64)
+            grid: np.array([grid.sizes(member.local.shape) for member in members], dtype=np.int64)
             for grid in program.grid_columns
         }
 
@@ -67,7 +67,7 @@ class Bucket:
             self.tables = {n: torch.from_numpy(t).to(self.device) for n, t in self._host.items()}
         self._stale = {"tensors", "inputs"}
 
-        self.set_addresses(WEIGHT, [member.param.data_ptr() for member in members])
+        self.set_addresses(WEIGHT, [member.local.data_ptr() for member in members])
         for place, column in program.part_columns.items():
             self._host["tensors"][:, column] = self.scratch.parts[place]
         for place in program.inputs[len(program.hyperparameters) :]:
@@ -76,7 +76,7 @@ class Bucket:
 
     def set_state(self, entries: list[Entry]) -> None:
         self.entries = entries
-        for place in self.program.places(Kind.BUFFER, Kind.SCALAR):
+        for place in self.program.places(*STATE):
             self.set_addresses(place, [entry[place.key].data_ptr() for entry in entries])
         for place, offsets in self.scratch.offsets.items():
             self.set_addresses(place, np.array(offsets) + self.scratch.memory.data_ptr())

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from symstep.codegen.encodings import RESIDUAL_KEY
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
 
 from .groups import Group
-from .members import Member, members_of
+from .members import Census, Member
+from .recoding import found_in
 from .state import Entry, conformed
 
 VERSION_KEY, VERSION = "format_version", 1
@@ -27,12 +29,12 @@ def plain(value: Any) -> Any:
 
 
 def restore(
-    checkpoint: Mapping[str, Any], groups: Sequence[Group], rules: Mapping[str, Rule]
+    checkpoint: Mapping[str, Any], groups: Sequence[Group], census: Census
 ) -> tuple[list[Group], dict[Any, Entry]]:
     """The groups and the state that a checkpoint gives these parameters. It aliases nothing."""
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError("An optimizer checkpoint has the keys `state` and `param_groups`.")
-    saved_groups = checkpoint["param_groups"]
+    saved_groups, rules = checkpoint["param_groups"], census.rules
     sizes = [[len(group["params"]) for group in side] for side in (saved_groups, groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(
@@ -46,7 +48,7 @@ def restore(
         for key, param in zip(saved["params"], live["params"], strict=True)
     }
     state = {owners.get(key, key): entry for key, entry in checkpoint["state"].items()}
-    members = members_of(merged, rules, state)
+    members = census.members(merged, state)
     for member in members:
         if state.get(member.param):
             is_foreign = "rule" not in saved_groups[member.group]
@@ -54,7 +56,9 @@ def restore(
     entries = conformed(members, state, {}, copy=True)
     for member in members:
         entry = entries[member.param]
-        for key in entry.keys() - {spec.key for spec in member.program.state}:
+        for key in entry.keys() - {
+            p.place.key for spec in member.program.state for p in spec.parts
+        }:
             entry[key] = copy.deepcopy(entry[key])
     return merged, entries | {k: copy.deepcopy(v) for k, v in state.items() if k not in entries}
 
@@ -78,9 +82,12 @@ def _merge(saved: Group, live: Group, rules: Mapping[str, Rule]) -> Group:
 
 def _check_keys(entry: Entry, member: Member, rule: Rule, is_foreign: bool) -> None:
     specs = member.program.state
+    held = [found for spec in specs if (found := found_in(entry, spec))]
     present = {key for key, value in entry.items() if value is not None}
+    present = present - {p.place.key for spec in held for p in spec.parts} | {s.key for s in held}
     # torch's SGD saves no count, and no buffer before its first step.
     optional = {key for spec in specs if spec.flag for key in (spec.key, spec.flag)}
+    optional.add(RESIDUAL_KEY)
     if member.trace.step not in member.trace.symbols:
         optional.add(STEP_KEY)
     needed = {spec.key for spec in specs}
@@ -103,4 +110,4 @@ def _check_keys(entry: Entry, member: Member, rule: Rule, is_foreign: bool) -> N
 def _dormant_state(rule: Rule, member: Member) -> set[str]:
     """State that earlier settings may have left behind, such as momentum that is now zero."""
     switches = {k: 1 for k, default in rule.defaults.items() if default is False or default == 0}
-    return {variable.name for variable in rule.trace(member.param.shape, **switches).state}
+    return {variable.name for variable in rule.trace(member.home.shape, **switches).state}

@@ -1,5 +1,6 @@
 """All the code that only a GPU can reach."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -26,3 +27,32 @@ def current(device: torch.device) -> AbstractContextManager[Any]:
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
     return nullcontext()
+
+
+class Link:
+    """Copies between a device and pinned host memory, beside the work on both."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._down, self._up = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def fetch(self, hosts: list[torch.Tensor], sources: list[torch.Tensor]) -> Callable[[], None]:
+        """Start copying, and return what waits for the end."""
+        self._down.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._down):
+            torch._foreach_copy_(hosts, sources, non_blocking=True)
+        return self._down.record_event().synchronize
+
+    def send(self, targets: list[torch.Tensor], hosts: list[torch.Tensor]) -> None:
+        with torch.cuda.stream(self._up):
+            torch._foreach_copy_(targets, hosts, non_blocking=True)
+
+    def finish(self) -> None:
+        """Make later work on the device wait for the copies."""
+        for stream in (self._down, self._up):
+            torch.cuda.current_stream(self._device).wait_stream(stream)
+
+
+def refuse_capture(reason: str) -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"This step cannot be captured in a CUDA graph: {reason}.")

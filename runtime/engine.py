@@ -8,50 +8,60 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.compiler import STEP
-from symstep.codegen.lowering import Start, Task, View
 from symstep.codegen.storage import Rows
+from symstep.codegen.tasks import Start, Step, Task, View
 from symstep.rules.language import Rule
 
-from . import backends, flat, groups, layout
-from .members import GradientKind, Member, members_of
+from . import backends, cuda, flat, layout, refusals
+from .gradients import Finder
+from .members import Census, GradientKind, Member
+from .offload import Offload
+from .options import Options
 from .plan import Plan
+from .probes import Probes
 from .state import Entry, conformed, marks
+from .watch import grad_of
 
 Owner = torch.optim.Optimizer
 """Has the groups and the state. Loading replaces both, so they are never kept here."""
 
 
 class Engine:
-    def __init__(self, backend: str, flatten: bool, needs_gradients: bool) -> None:
-        self.rules: dict[str, Rule] = {}
+    def __init__(self, options: Options, needs_gradients: bool) -> None:
+        self.options, self.probes = options, Probes()
+        self.census = Census(takes_frozen=not needs_gradients)
         self.plans: dict[Task, Plan] = {}
-        self._backend, self._flatten, self._needs_gradients = backend, flatten, needs_gradients
+        self._needs_gradients = needs_gradients
         self._last_seen: dict[Tensor, Entry] = {}
-        self._last_gradients: dict[Tensor, GradientKind] = {}
+        self._offload = Offload() if options.offload else None
+        if self._offload:
+            self.census.home_of = self._offload.home_of
+        wrapper = refusals.partitioning_wrapper()
+        self._is_partitioned = wrapper is not None and wrapper.world_size > 1
+        if self._is_partitioned:
+            self.census.positions = {param: n for n, param in enumerate(wrapper._all_params)}
 
     def __getstate__(self) -> dict[str, Any]:
         """Addresses and version counts mean nothing in a copy."""
         return vars(self) | {"plans": {}, "_last_seen": {}}
 
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return self.census.rules
+
     def members(self, owner: Owner, first_group: int = 0) -> list[Member]:
-        return members_of(
-            owner.param_groups, self.rules, owner.state, first_group, self._last_gradients
-        )
+        members = self.census.members(owner.param_groups, owner.state, first_group)
+        refusals.check(members, self.rules, self.options, self._is_partitioned)
+        return members
 
     def admit(self, owner: Owner, first_group: int) -> None:
         """Check new groups in full, and only then move their parameters and give them state."""
         members = self.members(owner, first_group)
-        params = [member.param for member in members]
-        layout.check_disjoint(params, lambda row: members[row].label())
-        for device in {param.device for param in params}:
-            backends.choose(self._backend, device)
-        if self._flatten:
-            trained = set(map(id, params))
-            for number, group in enumerate(owner.param_groups[first_group:], first_group):
-                for index, param in enumerate(group["params"]):
-                    if param.requires_grad or id(param) in trained:
-                        flat.check_movable(param, groups.label(owner.param_groups, number, index))
-            flat.flatten(params)
+        self._check_disjoint(members)
+        for device in {member.local.device for member in members}:
+            backends.choose(self.options.backend, device)
+        if self.options.flatten:
+            flat.flatten(owner.param_groups, first_group, [member.param for member in members])
         if first_group and any(member.has_model_wide_state for member in members):
             members = self.members(owner)
         self.plans.clear()
@@ -63,59 +73,86 @@ class Engine:
         self._last_seen = {p: marks(e) for p, e in owner.state.items() if isinstance(p, Tensor)}
 
     def complete_state(self, owner: Owner) -> None:
-        if not self._fitting(owner, STEP):
+        if not self.fitting(owner, STEP):
             self._keep_state(owner, self.members(owner))
 
-    def step_as_planned(self, owner: Owner, inputs: Mapping[str, Any]) -> bool:
-        plan = self.plans.get(STEP)
-        return plan is not None and plan.run(owner.param_groups, owner.state, inputs)
-
-    def step_afresh(self, owner: Owner, inputs: Mapping[str, Any]) -> None:
-        self.plans.clear()
-        members = self.members(owner)
-        plan = self._prepare(owner, members, STEP)
-        self._last_gradients = {member.param: member.gradient_kind for member in members}
-        if unstarted := [m for m in _lazy_members(plan) if not _has_started(m, owner.state)]:
-            self._run(self._prepare(owner, unstarted, Start()), owner, {})
-        self._run(plan, owner, inputs)
-        self.plans[STEP] = plan
+    def step(self, owner: Owner, inputs: Mapping[str, Any], find: Finder = grad_of) -> None:
+        if not self._offload:
+            self._step(owner, inputs, find)
+            return
+        plan = self.fitting(owner, STEP)
+        members = plan.members if plan else self.members(owner)
+        at_once = self.options.skip_nonfinite or any(m.program.why_not_in_parts for m in members)
+        homes, work = [member.home for member in members], partial(self._step, owner, inputs)
+        self._offload.run(
+            homes,
+            find if self._needs_gradients else None,
+            work,
+            at_once or not self._needs_gradients,
+        )
 
     def view_names(self, owner: Owner) -> list[str]:
-        plan = self._fitting(owner, STEP)
+        plan = self.fitting(owner, STEP)
         members = [b.members[0] for b in plan.buckets] if plan else self.members(owner)
         return list(dict.fromkeys(name for member in members for name in member.trace.views))
 
-    def has_view(self, owner: Owner, name: str) -> bool:
-        return name in self.view_names(owner)
-
     def prepare_view(self, owner: Owner, name: str) -> tuple[list[Tensor], Callable[[], None]]:
         """The parameters that have the view, and what writes it over them."""
-        if not (plan := self._fitting(owner, View(name))):
+        if not (plan := self.fitting(owner, View(name))):
             members = [member for member in self.members(owner) if name in member.trace.views]
             plan = self.plans[View(name)] = self._prepare(owner, members, View(name))
-        params = [member.param for bucket in plan.buckets for member in bucket.members]
-        return params, partial(self._run, plan, owner, {})
+        work = partial(self._run, plan, owner, {})
+        write = partial(work, grad_of)
+        if self._offload:
+            write = partial(self._offload.run, [m.home for m in plan.members], None, work, True)
+        return [member.param for member in plan.members], write
 
-    def _fitting(self, owner: Owner, task: Task) -> Plan | None:
+    def fitting(self, owner: Owner, task: Task) -> Plan | None:
         plan = self.plans.get(task)
         return plan if plan and plan.fits(owner.param_groups, owner.state) else None
 
+    def _step(self, owner: Owner, inputs: Mapping[str, Any], find: Finder) -> None:
+        plan = self.plans.get(STEP)
+        if plan and plan.run(owner.param_groups, owner.state, inputs, find):
+            return
+        cuda.refuse_capture("its kernels are not ready. Take one step before capturing")
+        self.plans.clear()
+        params = (param for group in owner.param_groups for param in group["params"])
+        found = ((param, grad) for param in params if (grad := find(param)) is not None)
+        self.census.last_gradients |= {param: GradientKind.of(grad) for param, grad in found}
+        step = Step(skips_nonfinite=self.options.skip_nonfinite)
+        plan = self._prepare(owner, self.members(owner), step)
+        if unstarted := [m for m in _lazy_members(plan) if not _has_started(m, owner.state)]:
+            self._run(self._prepare(owner, unstarted, Start()), owner, {}, find)
+        self._run(plan, owner, inputs, find)
+        self.plans[STEP] = plan
+
     def _prepare(self, owner: Owner, members: list[Member], task: Task) -> Plan:
-        param_groups = owner.param_groups
-        plan = Plan(param_groups, self.rules, members, self._backend, task, self._needs_gradients)
+        self._check_disjoint(members)
+        groups, backend = owner.param_groups, self.options.backend
+        plan = Plan(
+            groups, self.rules, members, backend, task, self._needs_gradients, self.probes.of
+        )
         self._keep_state(owner, members)
-        plan.attach(param_groups, owner.state)
+        plan.attach(groups, owner.state)
         return plan
 
     @staticmethod
-    def _run(plan: Plan, owner: Owner, inputs: Mapping[str, Any]) -> None:
-        if not plan.run(owner.param_groups, owner.state, inputs):
+    def _run(plan: Plan, owner: Owner, inputs: Mapping[str, Any], find: Finder) -> None:
+        if not plan.run(owner.param_groups, owner.state, inputs, find):
             raise RuntimeError("The parameters changed while their step was being prepared.")
+
+    def _check_disjoint(self, members: list[Member]) -> None:
+        tensors = [member.param if self._offload else member.local for member in members]
+        layout.check_disjoint(tensors, lambda row: members[row].label())
 
     def _keep_state(self, owner: Owner, members: list[Member]) -> None:
         entries = conformed(members, owner.state, self._last_seen)
         for param, entry in entries.items():
-            owner.state.setdefault(param, {}).update(entry)
+            live = owner.state.setdefault(param, {})
+            live.update(entry)
+            for key in live.keys() - entry.keys():  # The arrays of another format.
+                del live[key]
         self._last_seen = {p: e for p, e in self._last_seen.items() if p in owner.state}
         self._last_seen |= {param: marks(entry) for param, entry in entries.items()}
 

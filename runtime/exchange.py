@@ -1,4 +1,4 @@
-"""Order the launches of several buckets so that they meet at each model reduction."""
+"""Order the launches of several buckets so that they meet at each exchange."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from symstep.codegen.program import Exchange, Stage, Transfer
 from symstep.rules.language import RuleError
 
 from .bucket import Bucket
+from .collectives import Collective
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,26 +33,36 @@ class Combine:
             target.copy_(result)
 
 
-def interleave(buckets: Sequence[Bucket]) -> list[tuple[int, int] | Combine]:
+def interleave(buckets: Sequence[Bucket]) -> list[tuple[int, int] | Combine | Collective]:
     """The work of one step: pairs of a bucket and one of its kernels, and combines."""
-    expected = Counter(t.key for bucket in buckets for t in bucket.program.transfers)
+    expected = Counter(t.key for bucket in buckets for t in bucket.program.model_transfers)
     posted: dict[str, dict[tuple[int, Transfer], None]] = {key: {} for key in expected}
     queues = [deque(bucket.program.stages) for bucket in buckets]
     launched = [0] * len(buckets)
-    work: list[tuple[int, int] | Combine] = []
+    work: list[tuple[int, int] | Combine | Collective] = []
     while any(queues):
         before = sum(map(len, queues)) + len(posted)
+        shares: list[tuple[Bucket, Transfer]] = []
         for number, queue in enumerate(queues):
-            while queue and not _waits(queue[0], number, posted):
-                if isinstance(queue.popleft(), Stage):
+            while queue:
+                if isinstance(stage := queue[0], Stage):
                     work.append((number, launched[number]))
                     launched[number] += 1
+                elif over_shards := [t for t in stage.transfers if t.axes]:
+                    shares += [(buckets[number], transfer) for transfer in over_shards]
+                    queue[0] = rest = Exchange(tuple(t for t in stage.transfers if not t.axes))
+                    _waits(rest, number, posted)
+                    break
+                elif _waits(stage, number, posted):
+                    break
+                queue.popleft()
+        work += Collective.all_for(shares)
         for key in [key for key, parts in posted.items() if len(parts) == expected[key]]:
             parts = list(posted.pop(key))
-            sources = {number: buckets[number].slot(t.slot) for number, t in parts}
-            targets = [buckets[number].slot(t.slot) for number, t in parts]
+            sources = {number: buckets[number].slot(t.place) for number, t in parts}
+            targets = [buckets[number].slot(t.place) for number, t in parts]
             work.append(Combine(parts[0][1].fold, list(sources.values()), targets))
-        if before == sum(map(len, queues)) + len(posted):
+        if not shares and before == sum(map(len, queues)) + len(posted):
             raise RuleError(
                 "the parameter groups need their model reductions in opposite orders. Compute "
                 "them in one order in every branch."
@@ -60,11 +71,10 @@ def interleave(buckets: Sequence[Bucket]) -> list[tuple[int, int] | Combine]:
 
 
 def _waits(
-    stage: Stage | Exchange, number: int, posted: dict[str, dict[tuple[int, Transfer], None]]
+    stage: Exchange, number: int, posted: dict[str, dict[tuple[int, Transfer], None]]
 ) -> bool:
     """Post a bucket's share of each open reduction, and say whether there was one."""
-    transfers = stage.transfers if isinstance(stage, Exchange) else ()
-    unfinished = [transfer for transfer in transfers if transfer.key in posted]
+    unfinished = [transfer for transfer in stage.transfers if transfer.key in posted]
     for transfer in unfinished:
         posted[transfer.key][number, transfer] = None
     return bool(unfinished)

@@ -7,24 +7,27 @@ from symstep.codegen.ir import Fact
 from symstep.rules.language import RuleError
 
 from . import layout
-from .members import Member
+from .members import Member, index_dims
 
 
 def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
-    param = member.param
+    shape = member.home.shape
     match fact:
         case Fact.ACTIVE:
             return 0.0
         case Fact.NUMEL:
-            return param.numel()
-        case Fact.SIZE if -param.ndim <= argument < param.ndim:
-            return param.shape[argument]
+            return math.prod(shape)
+        case Fact.INDEX_BASE:
+            strides = layout.strides_for(shape, range(len(shape)))
+            return sum(at * n for at, n in zip(member.home.offsets, strides, strict=True))
+        case Fact.SIZE if -len(shape) <= argument < len(shape):
+            return shape[argument]
         case Fact.SIZE:
             with member.blamed():
                 raise RuleError(f"`size` asks for axis {argument}. Branch on `w.ndim` first.")
         case Fact.NOISE_KEY:
             return zlib.crc32(f"{seed} {member.position}".encode()) - 2**31
-    dims = layout.memory_order(param) or []
+    dims = index_dims(member.home)
     _, stride, logical_stride = dims[argument]
     if fact is Fact.INVERSE_STRIDE:
         return math.nextafter(1 / stride, 2)  # Rounded up, so that no quotient falls just short.

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .groups import Group, label
+from .homes import is_dtensor
+
 STATE_ALIGNMENT = 64
 PARAMETER_ALIGNMENT = 256
 """What the CUDA allocator guarantees, and matrix kernels rely on."""
@@ -67,15 +70,17 @@ def _batches(
         yield batch, size
 
 
-def check_movable(param: Tensor, label: str) -> None:
+def _check_movable(param: Tensor, name: str) -> None:
     problem = _why_immovable(param)
     if problem:
-        raise ValueError(f"flatten=True cannot move {label}: {problem}, or use flatten=False.")
+        raise ValueError(f"flatten=True cannot move {name}: {problem}, or use flatten=False.")
 
 
 def _why_immovable(param: Tensor) -> str | None:
     if torch.nn.parameter.is_lazy(param) or param.is_meta:
         return "it has no values yet. Materialise the model first"
+    if is_dtensor(param):
+        return "it is a DTensor, whose shards FSDP2 keeps hold of. Leave it"
     storage = param.untyped_storage()
     if hasattr(storage, _MARK):
         return None
@@ -98,8 +103,13 @@ def _users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def flatten(params: Sequence[Tensor]) -> None:
+def flatten(groups: Sequence[Group], first_group: int, params: Sequence[Tensor]) -> None:
     """Move parameters into flat buffers. Those that another optimizer flattened stay there."""
+    trained = set(params)
+    for number, group in enumerate(groups[first_group:], first_group):
+        for index, param in enumerate(group["params"]):
+            if param.requires_grad or param in trained:
+                _check_movable(param, label(groups, number, index))
     moving = [param for param in params if not hasattr(param.untyped_storage(), _MARK)]
     requests = [Request.like(param, param.dtype) for param in moving]
     for position, home in allocate(requests, PARAMETER_ALIGNMENT):

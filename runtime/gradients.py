@@ -1,6 +1,6 @@
 """Find each step's gradients where autograd left them, and point a bucket's tables at them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, Protocol
@@ -13,7 +13,10 @@ from symstep.codegen.ir import GRADIENT
 
 from . import layout
 from .bucket import Bucket
-from .watch import address_of, grad_of, guard
+from .watch import address_of, guard
+
+Finder = Callable[[Tensor], Any]
+"""Gives the gradient that a parameter is to be stepped by, or None."""
 
 
 class Gradients(Protocol):
@@ -22,7 +25,7 @@ class Gradients(Protocol):
 
     def __init__(self, bucket: Bucket) -> None: ...
 
-    def read(self) -> Sequence[Any] | None:
+    def read(self, find: Finder) -> Sequence[Any] | None:
         """What must stay alive through the launches, or None if other kernels are due."""
 
 
@@ -33,7 +36,7 @@ class NoGradients:
         self.stepped = [member.param for member in bucket.members]
         bucket.set_active(np.ones(len(self.stepped), dtype=bool))
 
-    def read(self) -> Sequence[Any]:
+    def read(self, find: Finder) -> Sequence[Any]:
         return self.stepped
 
 
@@ -43,21 +46,22 @@ class DenseGradients:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._params = [member.param for member in bucket.members]
+        self._homes = [member.home for member in bucket.members]
         self._present: list[bool] | None = None
         self._guard: Any = None
         self._relaid: list[int] = []
         self._last_addresses: list[int] | None = None
         self.stepped: list[Tensor] = []
 
-    def read(self) -> Sequence[Any] | None:
-        grads = list(map(grad_of, self._params))
+    def read(self, find: Finder) -> Sequence[Any] | None:
+        grads = self._homes[0].local_gradients(list(map(find, self._params)), self._homes)
         present = list(map(is_not, grads, repeat(None)))
         found = list(compress(grads, present))
         if not (present == self._present and self._guard(*found)) and not self._check(grads):
             return None
         if self._relaid:
             for row in self._relaid:
-                grads[row] = laid_like(grads[row], self._params[row])
+                grads[row] = laid_like(grads[row], self._homes[row].local)
             found = list(compress(grads, present))
         addresses = list(map(address_of, found))
         if addresses != self._last_addresses:
@@ -74,7 +78,7 @@ class DenseGradients:
             if grad is not None:
                 if not member.takes(grad):
                     return False
-                if not layout.lies_like(grad, member.param):
+                if not layout.lies_like(grad, member.local):
                     relaid.append(row)
         present = [grad is not None for grad in grads]
         self._guard = guard(list(compress(grads, present)))

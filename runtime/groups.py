@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from symstep.codegen.compiler import require_choice
-from symstep.codegen.formats import STATE_FORMATS, WEIGHT_FORMATS
+from symstep.codegen.compiler import require_choice, require_formats
 from symstep.rules.language import Rule
 from symstep.rules.language.hyperparameters import Binding
+
+from .options import Options
 
 Group = dict[str, Any]
 SETTINGS = ("rule", "seed", "state_format", "weight_format", "lazy")
@@ -18,8 +19,7 @@ SETTINGS = ("rule", "seed", "state_format", "weight_format", "lazy")
 def bind(group: Group, rules: Mapping[str, Rule]) -> Binding:
     """Check a group's values, which a scheduler or the user may have changed since last time."""
     require_choice("rule", group["rule"], list(rules))
-    require_choice("state_format", group["state_format"], STATE_FORMATS)
-    require_choice("weight_format", group["weight_format"], WEIGHT_FORMATS)
+    require_formats(group["state_format"], group["weight_format"])
     require_choice("lazy", group["lazy"], (False, True))
     if type(group["seed"]) is not int and not isinstance(group["seed"], Integral):
         raise ValueError(f"`seed` must be an integer, got {group['seed']!r}")
@@ -32,7 +32,7 @@ def check_new(group: Group, rules: Mapping[str, Rule]) -> None:
     keywords = rules[group["rule"]].settable
     for keyword in keywords.values():
         keyword.check_range(group[keyword.name])
-    for key in group.keys() & {"backend", "flatten"}:
+    for key in group.keys() & set(Options._fields):
         raise ValueError(f"`{key}` applies to the whole optimizer, not to one parameter group.")
     # Trainers keep keys of their own in groups, so only a near miss is taken for a mistake.
     others = {name for rule in rules.values() for name in rule.keywords}

@@ -48,17 +48,19 @@ def strides_for(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     return strides
 
 
-def why_unsupported(tensor: Tensor) -> str | None:
-    """What keeps a kernel from reading a tensor's values, whatever its strides."""
+def why_not_plain(tensor: Tensor) -> str | None:
+    """What keeps a kernel from reading a tensor's memory, whatever its dtype and strides."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, which is not supported"
     if tensor.layout is not torch.strided or tensor.is_nested:
         return "is sparse or nested; supported are dense tensors, and sparse COO gradients"
+    return "is on the meta device, and holds no values" if tensor.is_meta else None
+
+
+def why_unsupported(tensor: Tensor) -> str | None:
     if tensor.dtype not in DTYPE_NAMES:
         return f"has the dtype {tensor.dtype}; supported are {', '.join(STORED_AS)}"
-    if tensor.is_meta:
-        return "is on the meta device, and holds no values"
-    return None
+    return why_not_plain(tensor)
 
 
 def check_parameter(param: Tensor, label: Callable[[], str]) -> None:
@@ -74,7 +76,8 @@ def check_parameter(param: Tensor, label: Callable[[], str]) -> None:
 def check_gradient(grad: Tensor, param: Tensor, label: Callable[[], str]) -> None:
     values = grad._values() if grad.is_sparse else grad
     problem = why_unsupported(values)
-    if not problem and (grad.shape != param.shape or grad.device != param.device):
+    has_other_shape = grad.shape != param.shape and (grad.numel() or param.numel())
+    if not problem and (has_other_shape or grad.device != param.device):
         problem = (
             f"is {list(grad.shape)} on {grad.device}, but the parameter is {list(param.shape)} "
             f"on {param.device}"
@@ -93,7 +96,7 @@ def holds_its_values(tensor: Tensor) -> bool:
 
 def lies_like(tensor: Tensor, param: Tensor) -> bool:
     """Whether equal offsets in memory hold equal logical indices."""
-    return has_strides(tensor, param.stride())
+    return not param.numel() or has_strides(tensor, param.stride())
 
 
 def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:

@@ -6,27 +6,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import DType, Kind, Node, Op, Place, Scope
+from symstep.codegen.ir import ELEMENT, DType, Kind, Node, Op, Place, Scope
 from symstep.codegen.program import Stage
 from symstep.rules.language import RuleError
 
-from . import matrix_library
-from .backends.torch_launcher import functions_of
+from . import kernels, matrix_library
 from .bucket import Bucket
+from .collectives import gathered
 
 
 class MatrixLauncher:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._functions = functions_of(bucket.program)
-        self._device = bucket.members[0].param.device
+        self._functions = kernels.in_torch(bucket.program)
+        self._home: Any = bucket.members[0].home
+        self._device = self._home.local.device
+        self._equations: dict[Any, str] = {}
         self._check_calls()
 
     @torch.no_grad()
     def launch(self, kernel: int) -> None:
         """Tensors that take the same branches go together. Finding them waits for the device."""
         bucket, stage = self._bucket, self._bucket.program.kernels[kernel]
-        (rows,) = np.nonzero(bucket.active & (bucket.members[0].param.numel() > 0))
+        (rows,) = np.nonzero(bucket.active & (0 not in self._home.shape))
         switches = [node for node in stage.reads if node.dtype is DType.BOOL]
         taken = [(bucket.slot(stage.reads[node]) != 0).tolist() for node in switches]
         batches: dict[tuple[bool, ...], list[int]] = {}
@@ -42,15 +44,18 @@ class MatrixLauncher:
         if skipped >= stage.writes.keys():
             return
         index: Any = slice(None) if len(rows) == len(bucket.members) else rows
-        args = [
-            case[node]
-            if node in case
-            else None
-            if node in skipped
-            else self._read(node, place, rows, index)
-            for node, place in stage.reads.items()
-        ]
-        results = self._functions[kernel](self._device, bucket.program.callees, *args)
+        wanted = {x: p for x, p in stage.reads.items() if x not in case and x not in skipped}
+        values: dict[Node, Any] = {x: self._read(x, p, rows, index) for x, p in wanted.items()}
+        if shards := [x for x, place in wanted.items() if self._sharded_axes(place)]:
+            axes = [self._sharded_axes(wanted[x]) for x in shards]
+            wholes = gathered([values[x] for x in shards], axes, self._home)
+            values.update(zip(shards, wholes, strict=True))
+        args = map((values | case).get, stage.reads)
+        try:
+            results = self._functions[kernel](self._device, bucket.program.callees, *args)
+        except matrix_library.CallError as error:
+            with bucket.members[rows[error.row]].blamed(self._equations[error.callee]):
+                raise RuleError(f"{error} The step is only partly done.") from error.__cause__
         for place, result in zip(stage.writes, results, strict=True):
             if place in skipped:
                 continue
@@ -62,7 +67,16 @@ class MatrixLauncher:
                 target = bucket.scratch.stacked(place)
                 padding = (1,) * (target.ndim - result.ndim)
                 result = result.reshape(len(rows), *padding, *result.shape[1:])
+                if axes_cut := self._sharded_axes(place):
+                    whole = place.key.domain.shape_for(self._home.shape)
+                    result = result.expand(-1, *whole)[(slice(None), *self._home.window(axes_cut))]
                 target[index] = result if index is not rows else result.to(target.dtype)
+
+    def _sharded_axes(self, place: Place) -> tuple[int, ...]:
+        if place.kind is not Kind.SCRATCH:
+            return ()
+        domain = place.key.domain
+        return tuple(a for a in self._home.sharded if domain == ELEMENT or a in domain.extent)
 
     def _read(self, node: Node, place: Place, rows: list[int], index: Any) -> Tensor:
         bucket = self._bucket
@@ -74,18 +88,28 @@ class MatrixLauncher:
         return values.view(-1, *node.domain.extent)
 
     def _check_calls(self) -> None:
-        """Try each function on shapes alone, so that a wrong `shape=` is met before any write."""
+        """Try each function, so that a wrong `shape=` is met before any write."""
         program, member = self._bucket.program, self._bucket.members[0]
         stages = (stage for stage in program.kernels if stage.scope is Scope.MATRIX)
         for node in (node for stage in stages for node in stage.body):
             if node.op is Op.MATRIX and node.attribute[0] == "call":
                 callee = program.callees[dict(node.attribute[1])["callee"]]
-                dtype = getattr(torch, node.dtype)
-                shapes = (arg.domain.extent for arg in node.args)
-                args = [torch.empty(1, *shape, dtype=dtype, device="meta") for shape in shapes]
+                self._equations[callee] = node.owner
                 with member.blamed(node.owner):
-                    try:
-                        matrix_library.call(*args, callee=callee)
-                    except (RuntimeError, TypeError, IndexError) as error:
-                        if "meta" not in str(error).lower():  # Else it needs values to run.
-                            raise RuleError(f"`{callee.name}` fails: {error}") from error
+                    _try_out(callee, node, self._device)
+
+
+def _try_out(callee: Any, node: Node, device: torch.device) -> None:
+    """On shapes alone if it can, and else on an identity matrix, which suits most functions."""
+    shapes, dtype = [arg.domain.extent for arg in node.args], getattr(torch, node.dtype)
+    for place in ("meta", device):
+        args = [torch.ones(1, *shape, dtype=dtype, device=place) for shape in shapes]
+        try:
+            matrix_library.call(
+                *(x.triu().tril() if x.ndim > 2 else x for x in args), callee=callee
+            )
+            return
+        except matrix_library.CallError as error:
+            needs_values = "meta" in str(error.__cause__).lower()
+            if not error.__cause__ or (place == "meta" and not needs_values):
+                raise RuleError(str(error)) from error.__cause__

@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symstep.rules.language import RuleError
-
 _NATIVE = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
+
+
+class CallError(Exception):
+    """A user's function failed on one row of a batch."""
+
+    def __init__(self, problem: str, callee: Any, row: int) -> None:
+        super().__init__(f"`{callee.name}` {problem}")
+        self.callee, self.row = callee, row
 
 
 def product(
@@ -50,12 +56,15 @@ def fold_max(x: Tensor, axes: Sequence[int]) -> Tensor:
 def call(*operands: Tensor, callee: Any) -> list[Tensor]:
     """The function gets copies, so that one that works in place spoils nothing."""
     rows = []
-    for args in zip(*operands, strict=True):
-        results = callee.function(*(arg.clone() for arg in args))
+    for row, args in enumerate(zip(*operands, strict=True)):
+        try:
+            results = callee.function(*(arg.clone() for arg in args))
+        except Exception as error:
+            raise CallError(f"fails: {error}", callee, row) from error
         rows.append([results] if isinstance(results, Tensor) else list(results))
         shapes = [list(result.shape) for result in rows[-1]]
         if shapes != (declared := list(map(list, callee.shapes))):
-            raise RuleError(f"`{callee.name}` returns the shapes {shapes}, not {declared}.")
+            raise CallError(f"returns the shapes {shapes}, not {declared}.", callee, row)
     return [torch.stack(column).to(operands[0]) for column in zip(*rows, strict=True)]
 
 

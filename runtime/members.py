@@ -1,22 +1,27 @@
 """The parameters as the runtime sees them: each with its variant of its rule, and its storage."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from symstep.codegen.compiler import STEP, plan
+from symstep.codegen.compact import OTHERS
+from symstep.codegen.compiler import STEP, compacted, plan
+from symstep.codegen.encodings import RESIDUALS
+from symstep.codegen.formats import RANDOMLY_ROUNDED
 from symstep.codegen.ir import DType, Scope
 from symstep.codegen.program import Program
 from symstep.codegen.storage import Storage, shape_for
 from symstep.rules.language import Rule, RuleError, Trace
+from symstep.rules.language.errors import suggestion
 
 from . import layout
 from .groups import Group, bind, label
+from .homes import Home, home_of
 
 
 class GradientKind(NamedTuple):
@@ -25,20 +30,29 @@ class GradientKind(NamedTuple):
 
     @classmethod
     def of(cls, grad: Tensor) -> "GradientKind":
-        return cls(grad.dtype, grad.sparse_dim() if grad.is_sparse else 0)
+        return cls(grad.dtype.to_real(), grad.sparse_dim() if grad.is_sparse else 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
     """A parameter that takes part in steps."""
 
-    param: Tensor
+    home: Home
     group: int
     position: int
     """Among all the optimizer's parameters."""
     label: partial[str]
     trace: Trace
     storage: Storage
+
+    @property
+    def param(self) -> Tensor:
+        return self.home.param
+
+    @property
+    def local(self) -> Tensor:
+        """What the kernels read and write."""
+        return self.home.local
 
     @cached_property
     def program(self) -> Program:
@@ -57,7 +71,7 @@ class Member:
 
     def takes(self, grad: Tensor) -> bool:
         """Whether this member's kernels read such a gradient. Raises if none could."""
-        layout.check_gradient(grad, self.param, self.label)
+        layout.check_gradient(grad, self.local, self.label)
         return GradientKind.of(grad) == self.gradient_kind
 
     @contextmanager
@@ -78,71 +92,116 @@ def _about(error: RuleError, name: str, param: Tensor) -> RuleError:
     return RuleError(problem, error.location, error.rule)
 
 
-def members_of(
-    groups: Sequence[Group],
-    rules: Mapping[str, Rule],
-    state: Mapping[Tensor, Any],
-    first_group: int = 0,
-    last_gradients: Mapping[Tensor, GradientKind] | None = None,
-) -> list[Member]:
-    """Frozen parameters, and those not materialised yet, get no state until they get a gradient."""
-    members = []
-    position = sum(len(group["params"]) for group in groups[:first_group]) - 1
-    for number, group in enumerate(groups[first_group:], first_group):
-        binding, rule = bind(group, rules), rules[group["rule"]]
-        traces: dict[torch.Size, Trace] = {}
-        for index, param in enumerate(group["params"]):
-            position += 1
-            is_ready = not (torch.nn.parameter.is_lazy(param) or param.is_meta)
-            if param.grad is None and not (is_ready and (param.requires_grad or state.get(param))):
-                continue
-            name = partial(label, groups, number, index)
-            layout.check_parameter(param, name)
-            if param.shape not in traces:
+@dataclass
+class Census:
+    """Finds the members of an optimizer's groups."""
+
+    rules: dict[str, Rule] = field(default_factory=dict)
+    home_of: Callable[[Tensor, Callable[[], str]], Home] = home_of
+    takes_frozen: bool = False
+    """Otherwise a frozen parameter gets no state until it gets a gradient."""
+    last_gradients: dict[Tensor, GradientKind] = field(default_factory=dict)
+    positions: dict[Tensor, int] = field(default_factory=dict)
+    """For an optimizer that is shown only some of a model's parameters."""
+
+    def members(
+        self, groups: Sequence[Group], state: Mapping[Tensor, Any], first_group: int = 0
+    ) -> list[Member]:
+        members = []
+        position = sum(len(group["params"]) for group in groups[:first_group]) - 1
+        for number, group in enumerate(groups[first_group:], first_group):
+            binding, rule = bind(group, self.rules), self.rules[group["rule"]]
+            traces: dict[tuple[int, ...], Trace] = {}
+            for index, param in enumerate(group["params"]):
+                position += 1
+                if not self._takes_part(param, state):
+                    continue
+                name = partial(label, groups, number, index)
+                home = self.home_of(param, name)
+                layout.check_parameter(home.local, name)
                 try:
-                    traces[param.shape] = rule.variant(binding, tuple(param.shape))
+                    if home.shape not in traces:
+                        traces[home.shape] = rule.variant(binding, home.shape)
+                    trace = traces[home.shape]
+                    storage = self._storage_of(home, trace, group, state.get(param) or {})
                 except RuleError as error:
                     raise _about(error, name(), param) from error.__cause__
-            trace = traces[param.shape]
-            storage = _storage_of(param, trace, group, (last_gradients or {}).get(param))
-            member = Member(param, number, position, name, trace, storage)
-            members.append(_widened(member, state.get(param) or {}))
-    return members
+                place = self.positions.get(param, position)
+                members.append(Member(home, number, place, name, trace, storage))
+            _check_named_state(group["state_format"], rule, list(traces.values()))
+        return members
+
+    def _takes_part(self, param: Tensor, state: Mapping[Tensor, Any]) -> bool:
+        if torch.nn.parameter.is_lazy(param):
+            return False
+        is_wanted = param.requires_grad or (self.takes_frozen and param.is_floating_point())
+        return param.grad is not None or (not param.is_meta and bool(is_wanted or state.get(param)))
+
+    def _storage_of(
+        self, home: Home, trace: Trace, group: Group, entry: Mapping[str, Any]
+    ) -> Storage:
+        param, local = home.param, home.local
+        expected = getattr(param, "grad_dtype", None) if param.is_leaf else None
+        gradient = self.last_gradients.get(param) or GradientKind(expected, 0)
+        weight = layout.DTYPE_NAMES[local.dtype]
+        weight_format = group["weight_format"] if local.element_size() == 2 else "nearest"
+        if weight == "float16" and weight_format in RESIDUALS:
+            raise RuleError(f"{weight_format!r} splits bfloat16 weights, and not float16 ones.")
+        shape, order = shape_for(trace, home.shape), layout.axis_order(local)
+        is_random = weight_format in RANDOMLY_ROUNDED or group["state_format"] != "float32"
+        storage = _shared(
+            weight=weight,
+            gradient=layout.DTYPE_NAMES.get(gradient.dtype, weight),
+            weight_format=weight_format,
+            permuted_dims=len(index_dims(home)) if is_random or trace.uses_noise else 0,
+            sum_dtype=DType.F32 if local.is_mps else DType.F64,
+            shape=shape,
+            order=order if shape else (),
+            sparse_dims=gradient.sparse_dims if local is param else 0,
+            sharded=home.sharded,
+        )
+        if wide := _wide_state(plan(trace, storage, STEP), home, entry):
+            storage = replace(storage, wide_state=wide)
+        return compacted(trace, storage, group["state_format"], home.shape, order)
 
 
-def _storage_of(param: Tensor, trace: Trace, group: Group, last: GradientKind | None) -> Storage:
-    expected = getattr(param, "grad_dtype", None) if param.is_leaf else None
-    gradient = last or GradientKind(expected, 0)
-    gradient = gradient if param.grad is None else GradientKind.of(param.grad)
-    weight = layout.DTYPE_NAMES[param.dtype]
-    is_rounded = param.element_size() == 2 and group["weight_format"] == "stochastic"
-    is_permuted = (is_rounded or trace.uses_noise) and not param.is_contiguous()
-    shape = shape_for(trace, param.shape)
-    return Storage(
-        weight=weight,
-        gradient=layout.DTYPE_NAMES.get(gradient.dtype, weight),
-        weight_format="stochastic" if is_rounded else "nearest",
-        permuted_dims=len(layout.memory_order(param) or ()) if is_permuted else 0,
-        sum_dtype=DType.F32 if param.is_mps else DType.F64,
-        shape=shape,
-        order=layout.axis_order(param) if shape else (),
-        sparse_dims=gradient.sparse_dims,
-    )
+_shared = lru_cache(maxsize=1024)(Storage)
 
 
-def _widened(member: Member, entry: Mapping[str, Any]) -> Member:
+def index_dims(home: Home) -> list[tuple[int, int, int]]:
+    """As `layout.memory_order`, or nothing if a position in memory is a logical index already."""
+    local = home.local
+    if local.is_contiguous() and home.sharded in ((), (0,)):
+        return []
+    if not home.sharded:
+        return layout.memory_order(local) or []
+    axes = range(local.ndim)
+    strides = (layout.strides_for(shape, axes) for shape in (local.shape, home.shape))
+    return list(zip(local.shape, *strides, strict=True))[::-1]
+
+
+def _wide_state(program: Program, home: Home, entry: Mapping[str, Any]) -> frozenset[str]:
     """State that earlier settings made as large as the parameter stays so."""
-    param = member.param
-    wide = frozenset(
+    return frozenset(
         spec.key
-        for spec in member.program.state
-        if spec.scope < Scope.ELEMENT and getattr(entry.get(spec.key), "shape", ()) == param.shape
+        for spec in program.state
+        if spec.scope < Scope.ELEMENT
+        and isinstance(value := entry.get(spec.key), Tensor)
+        and value.numel() > 1
+        and home.whole_shape(value) == home.shape != spec.domain.shape_for(home.shape)
     )
-    if not wide or param.numel() == 1:
-        return member
-    return replace(member, storage=replace(member.storage, wide_state=wide))
 
 
-def scalar_device(param: Tensor) -> torch.device:
+def _check_named_state(wanted: Any, rule: Rule, traces: list[Trace]) -> None:
+    if isinstance(wanted, dict) and traces:
+        known = {variable.name for trace in traces for variable in trace.state}
+        for name in wanted.keys() - known - {OTHERS}:
+            raise ValueError(
+                f"`state_format` names `{name}`, which is no state of rule {rule.name!r}."
+                + (suggestion(str(name), known) or f" It has: {', '.join(sorted(known))}.")
+            )
+
+
+def scalar_device(tensor: Tensor) -> torch.device:
     """Where a parameter's float64 scalars live. MPS has no float64, so there it is the host."""
-    return torch.device("cpu") if param.is_mps else param.device
+    return torch.device("cpu") if tensor.is_mps else tensor.device

@@ -8,16 +8,20 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from symstep.codegen.compiler import require_choice
+from symstep.codegen.compact import StateFormat
+from symstep.codegen.compiler import STEP
 from symstep.rules.language import Rule
 from symstep.rules.language.hyperparameters import refuse_unknown
 
-from . import backends, checkpoint, groups, views
+from . import checkpoint, groups, views
+from .backward import BackwardStepper
 from .engine import Engine
+from .gradients import Finder
 from .groups import Group
-from .state import Entry
-
-EVALUATION_VIEW = "eval"
+from .options import Options
+from .probes import Probes
+from .settings import same_numbers
+from .state import Entry, in_float32
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -30,13 +34,18 @@ class Optimizer(torch.optim.Optimizer):
         backend: "triton", "numba" or "torch". "auto" picks the fastest for each device.
         flatten: Move the parameters into flat buffers too, as the state always is.
         seed: For stochastic rounding. It is saved in checkpoints.
-        state_format: "float32". float64 parameters get float64 state.
-        weight_format: How 16-bit weights are rounded: "stochastic" or "nearest".
+        state_format: "float32", "bfloat16" or "int8", or a dict from names of state to those.
+        weight_format: For 16-bit weights: "stochastic", "nearest", "split16" or "split8".
         lazy: Leave the rows that a sparse gradient does not list as they are, state included.
+        in_backward: Update parameters as their gradients arrive, and free those.
+        offload: Keep the state in host memory, and step it there.
+        skip_nonfinite: Change nothing on a step where any gradient has a NaN or an infinity.
+        debug: Before each step, raise with the equation that would give NaN or infinity. Slow.
         **hyperparameters: The rule's keywords. Numbers may be one-element tensors.
     """
 
     _needs_gradients = True
+    _backward: BackwardStepper | None = None
 
     def __init__(
         self,
@@ -46,13 +55,18 @@ class Optimizer(torch.optim.Optimizer):
         backend: str = "auto",
         flatten: bool = False,
         seed: int = 0,
-        state_format: str = "float32",
+        state_format: StateFormat = "float32",
         weight_format: str = "stochastic",
         lazy: bool = False,
+        in_backward: bool = False,
+        offload: bool = False,
+        skip_nonfinite: bool = False,
+        debug: bool = False,
         **hyperparameters: Any,
     ) -> None:
-        require_choice("backend", backend, backends.BACKENDS)
-        self._engine = Engine(backend, flatten, self._needs_gradients)
+        options = Options(backend, flatten, in_backward, offload, skip_nonfinite, debug)
+        options.check()
+        self._engine = Engine(options, self._needs_gradients)
         self._rule_name = groups.register(rule, self._engine.rules)
         refuse_unknown(hyperparameters, dict.fromkeys(self._keywords(rule)), rule.name)
         self._given = hyperparameters
@@ -68,6 +82,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, rule.defaults | hyperparameters)
         self._engine.admit(self, 0)
         self._is_built = True
+        self._watch_backward()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group and allocate its state. A group that is refused leaves no trace."""
@@ -81,9 +96,10 @@ class Optimizer(torch.optim.Optimizer):
             super().add_param_group(param_group)
             if self._is_built:
                 engine.admit(self, count)
+                self._watch_backward()
         except BaseException:
             del self.param_groups[count:]
-            engine.rules = previous
+            engine.census.rules = previous
             param_group.clear()
             param_group.update(given)
             raise
@@ -102,6 +118,30 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """With `in_backward`, backward passes in here only add to the gradients."""
+        if not self._backward:
+            yield
+            return
+        was_paused, self._backward.is_paused = self._backward.is_paused, True
+        try:
+            yield
+        finally:
+            self._backward.is_paused = was_paused
+
+    def probe(self, *labels: str) -> None:
+        """Measure these on every step from now: "trust", "rms(update)". With none, stop."""
+        probes = Probes(labels)
+        probes.check({member.trace for member in self._engine.members(self)})
+        self._engine.probes = probes
+        self._engine.plans.clear()
+
+    def probed(self) -> dict[str, float]:
+        """The last step's value of each probe for each tensor, under "probe/parameter"."""
+        plan = self._engine.plans.get(STEP)
+        return self._engine.probes.read(plan.buckets, self.param_groups) if plan else {}
+
+    @contextmanager
     def view(self, name: str) -> Iterator[None]:
         """Replace the weights by one of the rule's views, and restore them exactly on any exit."""
         outer = self._aside.view if self._aside else None
@@ -113,20 +153,31 @@ class Optimizer(torch.optim.Optimizer):
 
     def eval(self) -> None:
         """Switch to the weights that a schedule-free rule is evaluated at. Others have none."""
-        if self._engine.has_view(self, EVALUATION_VIEW):
-            self._show(EVALUATION_VIEW)
+        if views.EVALUATION in self._engine.view_names(self):
+            self._show(views.EVALUATION)
 
     def train(self) -> None:
         """Undo `eval`."""
-        if self._aside and self._aside.view in (EVALUATION_VIEW, None):
+        if self._aside and self._aside.view in (views.EVALUATION, None):
             self._show(None)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and built-in types only. As in torch, the tensors are the live ones."""
         self._complete_groups()
         self._engine.complete_state(self)
-        with self.register_state_dict_post_hook(lambda _, d: self._export(d), prepend=True):
-            return super().state_dict()
+        return self._packed()
+
+    def float32_state_dict(self) -> dict[str, Any]:
+        """A checkpoint with compact state decoded, as `torch.optim` needs it."""
+        self._complete_groups()
+        self._engine.complete_state(self)
+        members = self._engine.members(self)
+        plain = {member.param: in_float32(member, self.state[member.param]) for member in members}
+        live, self.state = self.state, defaultdict(dict, self.state | plain)
+        try:
+            return self._packed()
+        finally:
+            self.state = live
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy a checkpoint in. One that does not fit is refused, and changes nothing."""
@@ -136,19 +187,28 @@ class Optimizer(torch.optim.Optimizer):
         # The base class would cast the state to the parameters' dtypes, so it is given none. These
         # two run after the user's pre-hooks and before the user's post-hooks.
         def take_state(_: torch.optim.Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
-            merged, state = checkpoint.restore(loaded, self.param_groups, self._engine.rules)
+            merged, state = checkpoint.restore(loaded, self.param_groups, self._engine.census)
             restored.update(state)
             aside.append(views.take_from(state))
-            if self._aside and self._aside.view and not aside[0]:
+            if (
+                self._aside
+                and self._aside.view != views.EVALUATION
+                and self._aside.view
+                and not aside[0]
+            ):
                 self._require_training_weights("load a checkpoint of training weights")
+            if any([group.pop(views.MODE_KEY, False) for group in merged]) and aside[0]:  # noqa: C419
+                aside[0].view = views.EVALUATION
             pairs = zip(merged, loaded["param_groups"], strict=True)
             return {"state": {}, "param_groups": [m | {"params": s["params"]} for m, s in pairs]}
 
         def put_state(_: torch.optim.Optimizer) -> None:
             self.state = defaultdict(dict, restored)
             self._engine.adopt(self)
+            if self._aside and self._aside.view and not aside[0]:
+                self._aside.put_back_unless_reloaded()
             (self._aside,) = aside
-            if self._aside:
+            if self._aside and not self._aside.view:
                 self._aside.put_back()
 
         self._complete_groups()
@@ -162,6 +222,10 @@ class Optimizer(torch.optim.Optimizer):
         own = ("_engine", "_rule_name", "_given", "_settings", "_aside", "_is_built")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._watch_backward()
+
     @torch.compiler.disable
     def _step(self, inputs: dict[str, Any], loss: Any) -> None:
         wanted = dict.fromkeys(name for rule in self._engine.rules.values() for name in rule.inputs)
@@ -169,13 +233,42 @@ class Optimizer(torch.optim.Optimizer):
             inputs = {"loss": loss} | inputs
         if inputs.keys() != wanted.keys():
             raise TypeError(f"step() takes the inputs {list(wanted)}, but got {list(inputs)}.")
-        if not self._engine.step_as_planned(self, inputs):
-            self._complete_groups()
-            self._engine.step_afresh(self, inputs)
+        self._complete_groups()
+        if self._backward:
+            self._finish_backward(self._backward)
+        self._engine.step(self, inputs)
+        if self._backward:
+            self.zero_grad()
+
+    def _watch_backward(self) -> None:
+        if self._engine.options.in_backward:
+            self._backward = self._backward or BackwardStepper(self._step_in_backward)
+            self._backward.watch(param for group in self.param_groups for param in group["params"])
+
+    @torch.compiler.disable
+    def _step_in_backward(self, find: Finder) -> None:
+        self._require_training_weights("step in backward")
+        self._complete_groups()
+        self._engine.step(self, {}, find)
+
+    def _finish_backward(self, backward: BackwardStepper) -> None:
+        plan = self._engine.plans.get(STEP)
+        used = plan.numbers if backward.finish() and plan else None
+        self._watch_backward()
+        if (
+            plan
+            and used
+            and self._engine.fitting(self, STEP)
+            and not same_numbers(plan.numbers, used)
+        ):
+            raise RuntimeError(
+                "A hyperparameter changed between backward() and step(), but in_backward=True has "
+                "already used its old value. Set it before backward()."
+            )
 
     def _show(self, name: str | None) -> None:
         """Put the training weights back, and then a view over them if one is named."""
-        if name and not self._engine.has_view(self, name):
+        if name and name not in self._engine.view_names(self):
             known = ", ".join(map(repr, self._engine.view_names(self))) or "none"
             raise ValueError(f"There is no view {name!r}. This optimizer's rules have: {known}.")
         if self._aside:
@@ -185,10 +278,11 @@ class Optimizer(torch.optim.Optimizer):
             params, write = self._engine.prepare_view(self, name)
             self._aside = views.SetAside(name, {p: p.detach().clone() for p in params})
             write()
+            self._aside.note_versions()
 
     def _require_training_weights(self, action: str) -> None:
         if self._aside and self._aside.view:
-            way = "Call train()" if self._aside.view == EVALUATION_VIEW else "Leave it"
+            way = "Call train()" if self._aside.view == views.EVALUATION else "Leave it"
             raise RuntimeError(
                 f"Cannot {action} inside the view {self._aside.view!r}. {way} first."
             )
@@ -218,11 +312,17 @@ class Optimizer(torch.optim.Optimizer):
             if not isinstance(group.get("rule"), str):
                 group.update(self._completed(group))
 
+    def _packed(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(lambda _, d: self._export(d), prepend=True):
+            return super().state_dict()
+
     def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         saved_groups = state_dict["param_groups"]
         state = {k: dict(e) if type(e) is dict else e for k, e in state_dict["state"].items()}
         if self._aside:
             for saved, live in zip(saved_groups, self.param_groups, strict=True):
+                if self._aside.view == views.EVALUATION:
+                    saved[views.MODE_KEY] = True
                 for key, param in zip(saved["params"], live["params"], strict=True):
                     if param in self._aside.weights:
                         state[key][views.KEY] = self._aside.weights[param]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -12,19 +13,19 @@ from symstep.codegen import model_wide
 from symstep.codegen.compiler import STEP, plan
 from symstep.codegen.dialects import DIALECTS
 from symstep.codegen.ir import WEIGHT, Scope
-from symstep.codegen.lowering import Step, Task
-from symstep.rules.language import Rule, RuleError
+from symstep.codegen.tasks import Probe, Step, Task
+from symstep.rules.language import Rule, RuleError, Trace
 
-from . import backends, layout, sparse
+from . import backends, cuda, sparse
 from .bucket import Bucket
-from .exchange import Combine, interleave
-from .gradients import DenseGradients, Gradients, NoGradients
+from .exchange import interleave
+from .gradients import DenseGradients, Finder, Gradients, NoGradients
 from .groups import Group
 from .matrices import MatrixLauncher
 from .members import Member
 from .scratch import share_memory
 from .settings import Settings, with_inputs
-from .state import Entry
+from .state import Entry, local_state
 from .watch import Snapshot
 
 LARGEST_MATRIX_BATCH = 2**24
@@ -42,22 +43,27 @@ class Plan:
         backend: str,
         task: Task = STEP,
         needs_gradients: bool = True,
+        probes_of: Callable[[Trace], tuple[Probe, ...]] = lambda trace: (),
     ) -> None:
-        layout.check_disjoint([m.param for m in members], lambda row: members[row].label())
-        self._needs_gradients = needs_gradients and task == STEP
-        self.buckets = list(_buckets(groups, members, backend, task))
-        share_memory([(bucket.scratch, bucket.members[0].param.device) for bucket in self.buckets])
+        self.members = members
+        self._needs_gradients = needs_gradients and isinstance(task, Step)
+        self.buckets = list(_buckets(groups, members, backend, task, probes_of))
+        share_memory([(bucket.scratch, bucket.members[0].local.device) for bucket in self.buckets])
         self._launchers = [backends.launcher_for(b.dialect.name)(b) for b in self.buckets]
         self._gradients = list(map(self._gradients_for, self.buckets))
         matrices = {b: MatrixLauncher(b) for b in self.buckets if b.members[0].trace.uses_matrices}
         self._work: list[Callable[[], None]] = []
         for item in interleave(self.buckets):
-            if isinstance(item, Combine):
+            if not isinstance(item, tuple):
                 self._work.append(item)
             elif (bucket := self.buckets[item[0]]).program.kernels[item[1]].scope is Scope.MATRIX:
                 self._work.append(partial(matrices[bucket].launch, item[1]))
             else:
                 self._work.append(partial(self._launchers[item[0]].launch, item[1]))
+        self._needs_the_host = bool(matrices) or any(
+            bucket.members[0].storage.sparse_dims or bucket.device.type == "cpu"
+            for bucket in self.buckets
+        )
         self._agreements = _agreements(self.buckets)
         self._settings = Settings(groups, rules, members)
         self._inputs = any(rules[group["rule"]].inputs for group in groups)
@@ -66,22 +72,30 @@ class Plan:
     def attach(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> None:
         """Point the tables at the state, once it is in the form that the kernels need."""
         for bucket in self.buckets:
-            bucket.set_state([state[member.param] for member in bucket.members])
-        params = [member.param for bucket in self.buckets for member in bucket.members]
+            bucket.set_state(
+                [local_state(member, state[member.param]) for member in bucket.members]
+            )
+        params = [member.param for member in self.members]
         self._snapshot = Snapshot(groups, state, params, self._needs_gradients)
 
     def fits(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> bool:
         return self._snapshot.holds(groups, state) and self._settings.refresh(groups)
 
     def run(
-        self, groups: Sequence[Group], state: Mapping[Tensor, Entry], inputs: Mapping[str, Any]
+        self,
+        groups: Sequence[Group],
+        state: Mapping[Tensor, Entry],
+        inputs: Mapping[str, Any],
+        find: Finder,
     ) -> bool:
         """Do the task. If this plan no longer fits, write nothing and return False."""
         if not self.fits(groups, state):
             return False
+        if self._needs_the_host:
+            cuda.refuse_capture("sparse gradients, matrix stages and the CPU all need the host")
         try:
             for bucket, gradients in zip(self.buckets, self._gradients, strict=True):
-                if (found := gradients.read()) is None:
+                if (found := gradients.read(find)) is None:
                     return False
                 bucket.gradients = found
             if any(gradients.stepped for gradients in self._gradients):
@@ -91,6 +105,11 @@ class Plan:
             for bucket in self.buckets:
                 bucket.gradients = ()
         return True
+
+    @property
+    def numbers(self) -> list[list[Any]]:
+        """Each group's hyperparameters, when last looked at."""
+        return self._settings.numbers
 
     def _launch(self) -> None:
         for bucket in self.buckets:
@@ -125,24 +144,35 @@ class Plan:
 
 
 def _buckets(
-    groups: Sequence[Group], members: Sequence[Member], backend: str, task: Task
+    groups: Sequence[Group],
+    members: Sequence[Member],
+    backend: str,
+    task: Task,
+    probes_of: Callable[[Trace], tuple[Probe, ...]],
 ) -> Iterator[Bucket]:
     owed = model_wide.contributions({member.trace: member.program for member in members})
     alike: dict[tuple[Any, ...], list[Member]] = {}
     for member in members:
-        name, storage = backends.choose(backend, member.param.device), member.storage
-        if storage.sparse_dims and task == STEP:
+        name, storage = backends.choose(backend, member.local.device), member.storage
+        if storage.sparse_dims and isinstance(task, Step):
             storage = sparse.choose_rows(
                 member, groups[member.group]["lazy"], owed[member.trace], name
             )
-        if name == "torch":  # It indexes tensors logically, whatever their layout.
+        if (
+            name == "torch" and not storage.sharded
+        ):  # It indexes tensors logically, whatever their layout.
             storage = replace(storage, permuted_dims=0)
-        alike.setdefault((member.trace, storage, member.param.device, name), []).append(member)
-    for (trace, storage, _, name), batch in alike.items():
-        program = plan(trace, storage, Step(owed[trace]) if task == STEP else task)
+        alike.setdefault(
+            (member.trace, storage, member.local.device, member.home.kind, name), []
+        ).append(member)
+    for (trace, storage, _, _, name), batch in alike.items():
+        own = task
+        if isinstance(task, Step):
+            own = replace(task, contributions=owed[trace], probes=probes_of(trace))
+        program = plan(trace, storage, own)
         size = len(batch)
         if trace.uses_matrices:
-            size = max(1, LARGEST_MATRIX_BATCH // max(1, batch[0].param.numel()))
+            size = max(1, LARGEST_MATRIX_BATCH // max(1, prod(batch[0].home.shape)))
         for start in range(0, len(batch), size):
             yield Bucket(program, batch[start : start + size], groups, DIALECTS[name])
 

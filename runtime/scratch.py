@@ -57,7 +57,7 @@ class Scratch:
 
     @staticmethod
     def _shape(place: Place, member: Member) -> tuple[int, ...]:
-        return place.key.domain.shape_for(member.param.shape)
+        return place.key.domain.shape_for(member.local.shape)
 
 
 def share_memory(scratches: Sequence[tuple[Scratch, torch.device]]) -> None:
@@ -83,5 +83,5 @@ def _parts(program: Program, place: Place, member: Member, dialect: Dialect) -> 
     if not (grid and place.key.fold):
         return 1
     span = grid.span(place.key.domain)
-    dims = enumerate(zip(grid.sizes(member.param.shape), dialect.tile(grid), strict=True))
+    dims = enumerate(zip(grid.sizes(member.local.shape), dialect.tile(grid), strict=True))
     return max(1, prod(-(-size // extent) for dim, (size, extent) in dims if dim not in span))

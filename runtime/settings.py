@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from itertools import chain
 from operator import call, itemgetter
 from typing import Any
@@ -25,11 +26,11 @@ class Settings:
         self, groups: Sequence[Group], rules: Mapping[str, Rule], members: Sequence[Member]
     ) -> None:
         self._rules = rules
-        self._fixed = list(map(_settings_of, groups))
+        self._fixed = [tuple(map(copy, _settings_of(group))) for group in groups]
         self._readers = [itemgetter(*SETTINGS, *rules[group["rule"]].settable) for group in groups]
         self._traces: list[dict[Trace, tuple[int, ...]]] = [{} for _ in groups]
         for member in members:
-            self._traces[member.group][member.trace] = tuple(member.param.shape)
+            self._traces[member.group][member.trace] = member.home.shape
         self._values: list[Any] = []
         self.numbers: list[list[Any]] = []
 
@@ -53,6 +54,12 @@ class Settings:
         self.numbers = numbers
         self._values = [] if any(map(_can_change_in_place, values)) else values
         return True
+
+
+def same_numbers(a: list[list[Any]], b: list[list[Any]]) -> bool:
+    """Tensors on a device count as the same if they are one object."""
+    pairs = zip(chain.from_iterable(a), chain.from_iterable(b), strict=True)
+    return all(x == y if type(x) is type(y) is float else x is y for x, y in pairs)
 
 
 def with_inputs(numbers: list[list[Any]], inputs: Mapping[str, Any]) -> list[list[Any]]:

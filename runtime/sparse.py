@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from symstep.codegen import sparsity
+from symstep.codegen.encodings import Codes
 from symstep.codegen.ir import GRADIENT, ROWS
-from symstep.codegen.lowering import Contribution
 from symstep.codegen.storage import Rows, Storage, shape_for
+from symstep.codegen.tasks import Contribution
 from symstep.rules.language import RuleError
 
 from .bucket import Bucket
-from .gradients import laid_like
+from .gradients import Finder, laid_like
 from .members import Member
 
 _SHORTEST_PAIRED_ROW = 8
@@ -30,6 +31,8 @@ def choose_rows(
     trace, storage, param = member.trace, member.storage, member.param
     obstacle = sparsity.why_not_lazy(trace, contributions)
     obstacle = obstacle if param.is_contiguous() else "the parameter is not contiguous"
+    if storage.sparse_dims > 1 and any(type(e) is Codes for _, e in storage.encodings):
+        obstacle = "int8 state needs a gradient that lists whole rows"
     if is_lazy and obstacle:
         with member.blamed():
             raise RuleError(f"lazy=True cannot skip the rows without a gradient: {obstacle}.")
@@ -39,6 +42,7 @@ def choose_rows(
     else:
         is_wide = prod(param.shape[storage.sparse_dims :]) >= _SHORTEST_PAIRED_ROW
         is_plain = param.is_contiguous() and not (trace.uses_axes or trace.uses_matrices)
+        is_plain &= storage.sparse_dims == 1 or not storage.encodings
         if not (is_wide and is_plain and backend != "torch"):
             return storage
         rows = Rows.ALL
@@ -59,9 +63,9 @@ class SparseGradients:
         self.stepped: list[Tensor] = []
 
     @torch.no_grad()
-    def read(self) -> Sequence[Any] | None:
+    def read(self, find: Finder) -> Sequence[Any] | None:
         bucket = self._bucket
-        grads = [member.param.grad for member in bucket.members]
+        grads = [find(member.param) for member in bucket.members]
         pairs = list(zip(bucket.members, grads, strict=True))
         if not all(grad is None or member.takes(grad) for member, grad in pairs):
             return None

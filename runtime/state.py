@@ -1,6 +1,7 @@
 """Keep `optimizer.state` in the form that the kernels need."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from math import prod
 from numbers import Real
 from typing import Any, NamedTuple
@@ -8,21 +9,39 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import Scope
+from symstep.codegen.encodings import RESIDUAL_KEY, Encoding, Part, groups_in
+from symstep.codegen.ir import DType, Kind, Scope
 from symstep.codegen.program import StateSpec
+from symstep.rules.language.trace import Shape
 
 from . import flat, layout
+from .homes import Axes
 from .members import Member, scalar_device
+from .recoding import found_in, recode
 
 Entry = dict[str, Any]
 State = MutableMapping[Tensor, Entry]
 
+_FLOAT64 = Encoding(DType.F64)
 
-class _Pending(NamedTuple):
-    entry: Entry
+
+class _Form(NamedTuple):
+    """One tensor of state."""
+
     key: str
-    request: flat.Request
-    content: Any
+    shape: Shape
+    axes: Axes | None
+    """Those that it shares with the parameter. None for a scalar, which is always plain."""
+
+
+class _Move(NamedTuple):
+    """State on its way into a flat buffer."""
+
+    member: Member
+    entry: Entry
+    spec: StateSpec
+    source: Encoding
+    content: list[Tensor] | float
 
 
 def conformed(
@@ -37,8 +56,7 @@ def conformed(
     into flat buffers, and missing ones start afresh there.
     """
     entries: dict[Tensor, Entry] = {}
-    elements: list[_Pending] = []
-    scalars: list[_Pending] = []
+    moves: list[_Move] = []
     model_wide = _model_wide(members, state)
     for member in members:
         specs = member.program.state
@@ -46,27 +64,62 @@ def conformed(
         shared = model_wide[member.trace.name]
         found |= {key: value.clone() for key, value in shared.items() if found.get(key) is None}
         _settle_flags(found, specs, last_seen.get(member.param, {}))
-        entries[member.param] = entry = {spec.key: None for spec in specs} | found
+        entries[member.param] = entry = {p.place.key: None for spec in specs for p in spec.parts}
         for spec in specs:
-            value, request = entry[spec.key], _request(spec, member)
-            if value is None:
-                value = float(spec.initial) if _is_constant(spec.initial) else 0.0
-            elif not copy and spec.domain.is_array and getattr(value, "ndim", None) == 0:
-                value = value.expand(request.shape) if request.shape else value
-            _check_fits(value, spec, request, member)
-            if copy or not _is_usable(value, request):
-                pending = elements if spec.domain.is_array else scalars
-                pending.append(_Pending(entry, spec.key, request, value))
-    for pending, alignment in ((elements, flat.STATE_ALIGNMENT), (scalars, 8)):
-        pending.sort(key=lambda item: item.key)
-        for position, tensor in flat.allocate([item.request for item in pending], alignment):
-            entry, key, _, content = pending[position]
-            if isinstance(content, Tensor):
-                tensor.copy_(content.detach().reshape(tensor.shape))
-            elif content:
-                tensor.fill_(content)
-            entry[key] = tensor
+            if move := _take(found, spec, member, entry, copy):
+                moves.append(move)
+        found.pop(RESIDUAL_KEY, None)
+        entry |= {key: value for key, value in found.items() if key not in entry}
+    moves.sort(key=lambda move: move.spec.key)
+    _carry_out([move for move in moves if move.spec.domain.is_array], flat.STATE_ALIGNMENT)
+    _carry_out([move for move in moves if not move.spec.domain.is_array], 8)
     return entries
+
+
+def local_state(member: Member, entry: Entry) -> dict[str, Tensor]:
+    """The tensors of a conformed entry, as the kernels see them."""
+    if member.home.kind is None:
+        return entry
+    forms = (_form(spec, part, member) for spec in member.program.state for part in spec.parts)
+    return {form.key: _localise(entry[form.key], form, member) for form in forms}
+
+
+def _take(found: Entry, spec: StateSpec, member: Member, entry: Entry, copy: bool) -> _Move | None:
+    """Take one state out of `found`. Put it into the entry if it fits, or else say how it will."""
+    if not (held := found_in(found, spec)):
+        initial = float(spec.initial) if _is_constant(spec.initial) else 0.0
+        return _Move(member, entry, spec, _FLOAT64, initial)
+    forms = [_form(held, part, member) for part in held.parts]
+    values = [found.pop(form.key) for form in forms]
+    if isinstance(values[0], Real):
+        return _Move(member, entry, spec, _FLOAT64, float(values[0]))
+    if not copy and forms[0].shape and getattr(values[0], "ndim", None) == 0:
+        return _Move(member, entry, spec, _FLOAT64, float(values[0]))
+    for form, value in zip(forms, values, strict=True):
+        _check_fits(value, form, member)
+    if not copy and held.parts == spec.parts:
+        triples = zip(values, forms, spec.parts, strict=True)
+        if all(_is_usable(x, form, _request(spec, p, member), member) for x, form, p in triples):
+            entry.update(zip((form.key for form in forms), values, strict=True))
+            return None
+    local = [_localise(value, form, member) for value, form in zip(values, forms, strict=True)]
+    return _Move(member, entry, spec, held.encoding, local)
+
+
+def _carry_out(moves: list[_Move], alignment: int) -> None:
+    requests = [_request(m.spec, part, m.member) for m in moves for part in m.spec.parts]
+    tensors = dict(flat.allocate(requests, alignment))
+    in_order = (tensors[position] for position in range(len(requests)))
+    for member, entry, spec, source, content in moves:
+        new = [next(in_order) for _ in spec.parts]
+        if isinstance(content, list):
+            recode(source, content, spec.encoding, new)
+        elif content:
+            filled = torch.tensor(content, dtype=torch.float64, device="cpu").expand(new[0].shape)
+            recode(source, [filled], spec.encoding, new)
+        for part, tensor in zip(spec.parts, new, strict=True):
+            key, shape, axes = _form(spec, part, member)
+            entry[key] = tensor if axes is None else member.home.expose(tensor, shape, axes)
 
 
 def _is_constant(initial: Any) -> bool:
@@ -102,44 +155,72 @@ def _settle_flags(entry: Entry, specs: Sequence[StateSpec], last_seen: Entry) ->
         return entry[key] is seen and seen._version == version
 
     for spec in specs:
-        if spec.flag and entry.get(spec.key) is None:
+        held = found_in(entry, spec) if spec.flag else None
+        if spec.flag and not held:
             entry[spec.flag] = 0.0
-        elif spec.flag and (
-            entry.get(spec.flag) is None or (is_untouched(spec.flag) and not is_untouched(spec.key))
+        elif (
+            spec.flag
+            and held
+            and (
+                entry.get(spec.flag) is None
+                or (is_untouched(spec.flag) and not is_untouched(held.parts[0].place.key))
+            )
         ):
             entry[spec.flag] = 1.0
 
 
-def _request(spec: StateSpec, member: Member) -> flat.Request:
-    param, dtype = member.param, getattr(torch, spec.dtype)
+def _form(spec: StateSpec, part: Part, member: Member) -> _Form:
+    key, whole = part.place.key, member.home.shape
+    if part.place.kind is Kind.SCALES:
+        return _Form(key, (*whole[:1], groups_in(prod(whole[1:]))), (0,))
     if not spec.domain.is_array:
-        return flat.Request((), (), dtype, scalar_device(param), 8)
-    if spec.scope is Scope.ELEMENT:
-        return flat.Request.like(param, dtype)
-    shape = spec.domain.shape_for(param.shape)
+        return _Form(key, (), None)
+    axes = {Scope.ELEMENT: tuple(range(len(whole))), Scope.AXIS: spec.domain.extent}
+    return _Form(key, spec.domain.shape_for(whole), axes.get(spec.scope, ()))
+
+
+def _localise(value: Tensor, form: _Form, member: Member) -> Tensor:
+    return value if form.axes is None else member.home.localise(value, form.axes)
+
+
+def _request(spec: StateSpec, part: Part, member: Member) -> flat.Request:
+    local, dtype = member.local, getattr(torch, part.dtype)
+    if not spec.domain.is_array:
+        return flat.Request((), (), dtype, scalar_device(local), 8)
+    if spec.scope is Scope.ELEMENT and part.place.kind is Kind.BUFFER:
+        return flat.Request.like(local, dtype)
+    _, whole, axes = _form(spec, part, member)
+    shape = member.home.local_shape(whole, axes or ())
     order = member.storage.order if spec.scope is Scope.AXIS else range(len(shape))
     strides = layout.strides_for(shape, order)
-    return flat.Request(shape, strides, dtype, param.device, prod(shape) * dtype.itemsize)
+    return flat.Request(shape, strides, dtype, local.device, prod(shape) * dtype.itemsize)
 
 
-def _check_fits(value: Any, spec: StateSpec, request: flat.Request, member: Member) -> None:
-    if isinstance(value, Real):
-        return
-    if not isinstance(value, Tensor) or value.is_complex() or value.is_meta:
-        raise ValueError(f"The state `{spec.key}` of {member.label()} is not a tensor of reals.")
-    shape = request.shape
-    if value.shape != shape and (shape or value.numel() != 1):
+def _check_fits(value: Any, form: _Form, member: Member) -> None:
+    is_tensor = isinstance(value, Tensor) and not value.is_meta
+    if not is_tensor or (value.is_complex() and not member.param.is_complex()):
+        raise ValueError(f"The state `{form.key}` of {member.label()} is not a tensor of reals.")
+    shape = member.home.whole_shape(value)
+    if shape != form.shape and (form.shape or value.numel() != 1):
         raise ValueError(
-            f"The state `{spec.key}` of {member.label()} has the shape {list(value.shape)}, but "
-            f"rule {member.trace.name!r} needs {list(shape)}."
+            f"The state `{form.key}` of {member.label()} has the shape {list(shape)}, but "
+            f"rule {member.trace.name!r} needs {list(form.shape)}."
         )
 
 
-def _is_usable(value: Any, request: flat.Request) -> bool:
+def _is_usable(value: Tensor, form: _Form, request: flat.Request, member: Member) -> bool:
+    if form.axes is not None and not member.home.is_exposed(value, form.axes):
+        return False
+    value = _localise(value, form, member)
     return (
-        isinstance(value, Tensor)
-        and (value.dtype, value.device, value.shape)
-        == (request.dtype, request.device, request.shape)
-        and not (layout.why_unsupported(value) or value.is_inference())
+        (value.dtype, value.device, value.shape) == (request.dtype, request.device, request.shape)
+        and not (layout.why_not_plain(value) or value.is_inference())
         and layout.has_strides(value, request.strides)
     )
+
+
+def in_float32(member: Member, entry: Entry) -> Entry:
+    """A copy of a conformed entry with no compact state, and no residual."""
+    storage = replace(member.storage, encodings=(), weight_format="nearest")
+    plain = replace(member, storage=storage)
+    return conformed([plain], {member.param: entry}, {member.param: marks(entry)})[member.param]

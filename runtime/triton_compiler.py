@@ -23,7 +23,6 @@ from . import cache, triton_library
 
 SIGNATURE = {name: {DType.I64: "*i64", DType.F64: "*fp64"}[dtype] for name, dtype in TABLES.items()}
 
-_ELEMENTS_FOR_A_THREAD = 8
 # Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _HELPERS = cache.digest([Path(triton_library.__file__), Path(__file__)])
@@ -68,7 +67,8 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
 def _warps(stage: Stage, target: GPUTarget) -> int:
     """A tensor stage reads and then rewrites scalars, which is free of races only in one warp."""
     elements = prod(TRITON.tile(stage.grid)) if stage.grid else 0
-    return max(1, elements // _ELEMENTS_FOR_A_THREAD // target.warp_size)
+    for_a_thread = max(8, 16 // stage.narrowest)  # At least one 16-byte access to each array.
+    return max(1, elements // for_a_thread // target.warp_size)
 
 
 def interpret_program(program: Program) -> list[Any]:

@@ -89,6 +89,11 @@ def along_max(values: tl.tensor, mask: tl.tensor, axis: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def group_max(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(mask, values, 0), 2, keep_dims=True)
+
+
+@triton.jit
 def parts_sum(pointer: tl.tensor, step: tl.tensor, parts: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Add the arrays that the tiles along a reduced axis left, in a fixed order."""
     running, part = tl.load(pointer, mask), parts * 0 + 1

@@ -1,7 +1,7 @@
 """The training weights, set aside while a view stands in their place."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +9,9 @@ from torch import Tensor
 
 KEY = "training_weight"
 """Where a checkpoint taken inside a view keeps each parameter's training weight."""
+EVALUATION = "eval"
+MODE_KEY = "in_eval_mode"
+"""Set in the groups of a checkpoint that was taken between `eval()` and `train()`."""
 
 
 @dataclass
@@ -16,6 +19,14 @@ class SetAside:
     view: str | None
     """None if the weights came from a checkpoint, and the model's may yet be loaded over them."""
     weights: dict[Tensor, Tensor]
+    versions: list[int] = field(default_factory=list)
+
+    def note_versions(self) -> None:
+        self.versions = [param._version for param in self.weights]
+
+    def put_back_unless_reloaded(self) -> None:
+        if self.versions == [param._version for param in self.weights]:
+            self.put_back()
 
     @torch.no_grad()
     def put_back(self) -> None:

@@ -9,9 +9,12 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from .groups import Group
+from .homes import is_dtensor
+from .layout import why_not_plain
 from .state import Entry
 
 _params_of = itemgetter("params")
+_shard_of = attrgetter("_local_tensor")
 grad_of = attrgetter("grad")
 address_of = Tensor.data_ptr
 
@@ -39,19 +42,25 @@ class Snapshot:
         self._listed = list(chain.from_iterable(map(_params_of, groups)))
         taking_part = set(map(id, stepped))
         self._idle = [p for p in self._listed if watches_gradients and id(p) not in taking_part]
-        self._stepped, self._guard = stepped, guard(stepped)
+        self._stepped = [_shard_of(p) if is_dtensor(p) else p for p in stepped]
+        self._guard = guard(self._stepped)
         self._owners = list(state)
         self._values = _values_of(state)
-        self._tensors = [*stepped, *(v for v in self._values if _has_address(v))]
+        tensors = [*stepped, *(value for value in self._values if isinstance(value, Tensor))]
+        self._wrappers = list(filter(is_dtensor, tensors))
+        self._shards = list(map(_shard_of, self._wrappers))
+        self._tensors = [x for x in tensors + self._shards if not why_not_plain(x)]
         self._addresses = list(map(address_of, self._tensors))
         # Held so that no other tensor can turn up at the address of state that was moved away.
-        self._storages = [tensor.untyped_storage() for tensor in self._tensors[len(stepped) :]]
+        others = (x for x in self._tensors if id(x) not in taking_part)
+        self._storages = [tensor.untyped_storage() for tensor in others]
 
     def holds(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> bool:
         lists = list(map(_params_of, groups))
         return (
             list(map(len, lists)) == self._sizes
             and all(map(is_, chain.from_iterable(lists), self._listed))
+            and all(map(is_, map(_shard_of, self._wrappers), self._shards))
             and self._guard(*self._stepped)
             and same_objects(list(state), self._owners)
             and same_objects(_values_of(state), self._values)
@@ -65,7 +74,3 @@ def _values_of(state: Mapping[Tensor, Entry]) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, state.values())))
     except TypeError:  # Someone keeps a value of their own beside the parameters' entries.
         return [v for entry in state.values() if isinstance(entry, dict) for v in entry.values()]
-
-
-def _has_address(value: Any) -> bool:
-    return type(value) is Tensor and not value.is_sparse

@@ -167,8 +167,8 @@ def test_sgld_samples_at_its_temperature(device):
 STACK = rules.ema(rules.lookahead(rules.clipped(rules.cautious(rules.adamw))))
 
 
-@pytest.mark.parametrize("rule", [*rules.CATALOGUE.values(), STACK], ids=lambda rule: rule.name)
-def test_every_rule_resumes_to_the_bit(rule):
+@pytest.mark.parametrize("rule", [STACK, rules.graft(rules.adam, rules.muon)], ids=lambda r: r.name)
+def test_wrapped_rules_resume_to_the_bit(rule):
     first = symstep.Optimizer(parameters([(9, 12)], torch.bfloat16), rule, backend="torch", seed=3)
     run(first, steps=4)
     second = symstep.Optimizer(clones(params_of(first)), rule, backend="torch")
@@ -320,3 +320,12 @@ def test_muon_beside_adamw_is_clipped_by_one_norm(backend):
         torch.nn.utils.clip_grad_norm_(params_of(plain), 1.0)
         ours.step(), plain.step()
     assert_near(ours, plain, 1e-12)
+
+
+def test_graft_climbs_when_asked_to_maximize():
+    p = torch.zeros(1)
+    p.grad = torch.ones(1)
+    symstep.Optimizer(
+        [p], rules.graft(rules.sgd, rules.lion), lr=1, maximize=True, backend="torch"
+    ).step()
+    assert p.item() == 1

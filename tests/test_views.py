@@ -65,24 +65,40 @@ def test_train_and_eval_do_nothing_for_other_rules_and_unknown_views_are_named()
 
 
 @pytest.mark.parametrize("model_first", [True, False])
-def test_a_checkpoint_taken_inside_a_view_resumes_exactly(model_first):
-    first = trained()
-    first.eval()
-    weights, checkpoint = through_file([params_of(first), first.state_dict()])
-    twin = copy.deepcopy(first)
-    first.train(), twin.train()
+@pytest.mark.parametrize("view", ["ema", "eval"])
+def test_a_checkpoint_taken_inside_a_view_resumes_exactly(view, model_first):
+    rule = rules.ema(rules.schedule_free_adamw)
+    first = trained(rule)
+    with first.view(view):
+        weights, checkpoint = through_file([params_of(first), first.state_dict()])
+        twin = copy.deepcopy(first)
+    twin.train() if view == "eval" else twin._show(None)
     second = symstep.Optimizer(
-        weights if model_first else parameters(dtype=torch.bfloat16), rules.schedule_free_adamw
+        clones(weights) if model_first else parameters(dtype=torch.bfloat16), rule
     )
     second.load_state_dict(checkpoint)
     if not model_first:
         torch._foreach_copy_([p.data for p in params_of(second)], weights)
+    if view == "eval" or not model_first:
+        assert_same(params_of(second), weights)
         give_gradients(params_of(second))
-        with pytest.raises(RuntimeError, match="taken inside a view"):
+        with pytest.raises(RuntimeError, match=r"Call train\(\)"):
             second.step()
         second.train()
     run(first, second, twin, steps=2)
     assert_same([snapshot(second), snapshot(twin)], [snapshot(first)] * 2)
+
+
+def test_a_training_checkpoint_loaded_in_eval_mode_keeps_the_loaded_weights():
+    optimizer = trained()
+    before, checkpoint = snapshot(optimizer), through_file(optimizer.state_dict())
+    run(optimizer, steps=2)
+    optimizer.eval()
+    with torch.no_grad():
+        torch._foreach_copy_(params_of(optimizer), before[0])
+    optimizer.load_state_dict(checkpoint)
+    optimizer.train()
+    assert_same(snapshot(optimizer), before)
 
 
 def test_a_view_of_what_is_gone_after_the_step_is_refused():

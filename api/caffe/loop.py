@@ -79,7 +79,7 @@ class Loop:
             self._snapshots.check_writable()
         if config.solver_mode == "GPU" and device.type == "cpu":
             self._console.print("solver_mode is GPU, but there is none. Training on the CPU.")
-        self._model.to(device).train()
+        self._model.to(device)
         path = self._snapshots.latest() if self._resume is True else self._resume
         if path:
             self._window.extend(self._snapshots.load(path))
@@ -97,7 +97,7 @@ class Loop:
         for n in range(config.iter_size):
             loss = self._loss(solver.iter * config.iter_size + n)
             loss.backward()
-            total += loss.detach()
+            total += loss.detach().float()
         self._window.append(total / config.iter_size)
         if self._is_due(config.display):
             self._display()
@@ -118,6 +118,7 @@ class Loop:
 
     @torch.no_grad()
     def _test(self) -> None:
+        modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()
         try:
             for net, (test, passes) in enumerate(
@@ -127,10 +128,16 @@ class Loop:
                 for outputs in map(test, range(passes)):
                     named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
                     for name, value in named.items():
+                        if name == "net" or torch.as_tensor(value).numel() != 1:
+                            raise ValueError(
+                                f"A test's outputs are single numbers, and none is called 'net'. "
+                                f"Got {name!r}: {value!r}."
+                            )
                         means[name] += float(value) / passes
                 self._report("test", {"net": net, **means})
         finally:
-            self._model.train()
+            for module, mode in modes:
+                module.training = mode
 
     def _report(self, kind: str, values: dict[str, Any]) -> None:
         self._events.append(event := Event(kind, self._solver.iter, values))

@@ -105,7 +105,9 @@ def _merge(statement: _Statement, message: Any) -> None:
     text = " ".join(value)
     try:
         if name in _NETS:
-            text_format.Parse(f"layers {text}", type(message)(), allow_unknown_field=True)
+            # On many lines, as protobuf copies the line each time that it tries a token.
+            lines = "\n".join(["layers", *value])
+            text_format.Parse(lines, type(message)(), allow_unknown_field=True)
             text = '"' + text_format.text_encoding.CEscape(text[1:-1].strip().encode(), False) + '"'
         text_format.Parse(f"{name}: {text}", message)
     except text_format.ParseError as error:

@@ -15,6 +15,8 @@ from symstep.runtime.optimizer import Optimizer
 from .config import SolverConfig
 from .loop import Event, Loop
 
+_RESUMED = ("params", "iter", "seed")
+
 
 class Solver(Optimizer):
     """`step()` takes gradients summed over `iter_size` passes. `solve()` runs the whole loop.
@@ -33,6 +35,8 @@ class Solver(Optimizer):
             "clip_gradients": config.clip_gradients if config.clip_gradients >= 0 else None,
             "iter_size": config.iter_size,
         }
+        for name in keywords.keys() & settings.keys():
+            raise TypeError(f"Solver takes `{name}` from its config, and not as a keyword.")
         super().__init__(params, rule, **keywords, **settings)
 
     @property
@@ -59,6 +63,13 @@ class Solver(Optimizer):
             progress: Whether to show a progress bar and the events.
         """
         return Loop(self, model, loss, tests, **options).run()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in Caffe, it restores the history and the count. The settings stay the config's."""
+        settings = [{k: v for k, v in g.items() if k not in _RESUMED} for g in self.param_groups]
+        super().load_state_dict(state_dict)
+        for group, own in zip(self.param_groups, settings, strict=True):
+            group.update(own, lr=own["base_lr"] * _factor(self.config, self.iter))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"config": self.config}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -13,7 +13,7 @@ _VIEW = "average"
 
 
 class ModelAverage(Optimizer):
-    """Records the weights after each step of any torch optimizer. Do not call its own `step`.
+    """Records the weights after each step of any torch optimizer.
 
     Save its `state_dict()` beside the optimizer's. As in Paddle, `regularization` and `name` are
     accepted and unused.
@@ -59,6 +59,17 @@ class ModelAverage(Optimizer):
         """Put the training weights back, exactly. It does nothing if they are there already."""
         self._show(None)
 
+    def step(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise RuntimeError("ModelAverage records by itself, whenever its optimizer steps.")
+
+    def state_dict(self) -> dict[str, Any]:
+        self._follow_groups()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._follow_groups()
+        super().load_state_dict(state_dict)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_followed": self._followed}
 
@@ -73,9 +84,12 @@ class ModelAverage(Optimizer):
         optimizer.register_step_post_hook(lambda *_: self._record())
 
     def _record(self) -> None:
+        self._follow_groups()
+        self._step({}, None)
+
+    def _follow_groups(self) -> None:
         followed = self._followed.param_groups
         for group in followed[len(self.param_groups) :]:
             self.add_param_group({"params": list(group["params"])})
         for own, group in zip(self.param_groups, followed, strict=False):
             own["params"] = group["params"]
-        self._step({}, None)

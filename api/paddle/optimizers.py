@@ -33,6 +33,8 @@ class PaddleOptimizer(Face):
         return [Parameter(k, kind, default=v) for k, v in (early | common | late).items()]
 
     def _build(self, params: ParamsT, values: dict[str, Any], shared: dict[str, Any]) -> None:
+        if isinstance(params, float):
+            raise TypeError("Give the parameters first, as in `Adam(model.parameters(), 0.01)`.")
         del values["name"]
         shared["lazy"] |= values.pop("lazy_mode", False)
         if "beta1" in values:
@@ -48,7 +50,9 @@ class PaddleOptimizer(Face):
         given = {k: v for k, v in group.items() if not (k == "regularization" and v is None)}
         group = super()._completed(given)
         penalty = group["regularization"]
-        if "lazy" not in given and isinstance(penalty, tuple) and any(penalty):
+        if not isinstance(penalty, tuple | list):
+            raise TypeError(f"`regularization` is an L1Decay or an L2Decay, got {penalty!r}")
+        if "lazy" not in given and any(penalty):
             group["lazy"] = False  # In Paddle, a regularizer makes the gradient dense.
         return group
 

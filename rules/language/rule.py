@@ -16,7 +16,10 @@ from .hyperparameters import REQUIRED, Binding, Keyword, keywords_of, refuse_unk
 from .trace import Shape, Trace
 from .tracer import Tracer, is_nonzero
 
-RESERVED = ("params", "rule", "backend", "flatten", "seed", "state_format", "weight_format", "lazy")
+RESERVED = (
+    *("params", "rule", "seed", "state_format", "weight_format", "lazy"),
+    *("backend", "flatten", "in_backward", "offload", "skip_nonfinite", "debug"),
+)
 """Keywords that belong to the optimizer."""
 EXAMPLE_SHAPE = (256, 512)
 """What a rule is traced for when there is no parameter to ask."""

@@ -9,8 +9,6 @@ import torch
 
 from ..bucket import Bucket
 
-BACKENDS = ("auto", "triton", "numba", "torch")
-
 
 class Launcher(Protocol):
     def __init__(self, bucket: Bucket) -> None:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.ir import ARRAYS, Fold, Kind, Op, Place
-from symstep.codegen.program import Program, Stage
-from symstep.codegen.source import render
+from symstep.codegen.program import Stage
 
-from .. import cache
+from .. import kernels, layout
 from ..bucket import Bucket
+from ..grouping import Groups, as_bits
 
 
 class _Piece(NamedTuple):
@@ -23,16 +23,10 @@ class _Piece(NamedTuple):
     positions: Callable[[], Tensor]
 
 
-def functions_of(program: Program) -> list[Any]:
-    source = render(program, "torch")
-    module = cache.load(cache.Key(source.text, "", "", "torch"), lambda module, folder: module)
-    return [getattr(module, name) for name in source.kernels]
-
-
 class Launcher:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._kernels = functions_of(bucket.program)
+        self._kernels = kernels.in_torch(bucket.program)
         with torch.inference_mode(False):
             shape = len(bucket.members), len(bucket.program.partials)
             self._totals = bucket.tables["slots"].new_zeros(shape)
@@ -48,7 +42,9 @@ class Launcher:
             if place.kind is Kind.PARTIAL:
                 self._column(place).fill_(place.key[0].identity)
         for row, gradient in enumerate(bucket.gradients):
-            if gradient is not None and bucket.members[row].param.numel():
+            member = bucket.members[row]
+            sizes = (*member.home.shape, *stage.domain.shape_for(member.local.shape))
+            if gradient is not None and 0 not in sizes:
                 self._step_arrays(stage, function, row)
 
     def _column(self, place: Place) -> Tensor:
@@ -74,17 +70,16 @@ class Launcher:
         bucket = self._bucket
         if place.kind is Kind.SCRATCH:
             return bucket.scratch.of(place, row)[0]
-        if place.kind is Kind.BUFFER:
+        if place.kind in (Kind.BUFFER, Kind.SCALES):
             tensor = bucket.entries[row][place.key]
         else:
             tensor = (
-                bucket.members[row].param if place.kind is Kind.WEIGHT else bucket.gradients[row]
+                bucket.members[row].local if place.kind is Kind.WEIGHT else bucket.gradients[row]
             )
-        tensor = (tensor[0] if isinstance(tensor, tuple) else tensor).detach()
-        return tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor
+        return as_bits(tensor[0] if isinstance(tensor, tuple) else tensor)
 
     def _step_arrays(self, stage: Stage, function: Any, row: int) -> None:
-        param = self._bucket.members[row].param
+        param = self._bucket.members[row].local
         places = [*stage.reads.values(), *stage.writes]
         arrays = {place: self._array(place, row) for place in places if place.kind in ARRAYS}
         scalars = {place: self._column(place)[row] for place in places if place not in arrays}
@@ -98,10 +93,15 @@ class Launcher:
                 arrays[place].fill_(place.key.fold.identity)
         needs_positions = any(node.op is Op.INDEX for node in stage.body)
         for shape, index_of, positions in self._pieces(stage, row, arrays):
-            args = [
+            args: list[Any] = [
                 arrays[p][index_of(p)] if p in arrays else scalars[p] for p in stage.reads.values()
             ]
             args += [positions()] if needs_positions else []
+            if stage.grid and stage.grid.is_grouped:
+                groups = Groups(shape, layout.axis_order(param))
+                for n, place in enumerate(stage.reads.values()):
+                    args[n] = groups.spread(args[n]) if place.kind is Kind.SCALES else args[n]
+                args.append(groups)
             # A result may be an argument itself, which an earlier write must not change.
             results = [
                 result.clone() if any(result is arg for arg in args) else result
@@ -113,12 +113,13 @@ class Launcher:
                 elif place in self._bucket.program.part_columns:
                     _fold_into(arrays[place][index_of(place)], place.key.fold, result.expand(shape))
                 elif place not in skipped:
-                    arrays[place][index_of(place)] = result
+                    is_scale = place.kind is Kind.SCALES
+                    arrays[place][index_of(place)] = groups.firsts(result) if is_scale else result
 
     def _pieces(self, stage: Stage, row: int, arrays: dict[Place, Tensor]) -> Iterator[_Piece]:
         member, gradient = self._bucket.members[row], self._bucket.gradients[row]
-        shape = torch.Size(stage.domain.shape_for(member.param.shape))
-        count = partial(torch.arange, device=member.param.device)
+        shape = torch.Size(stage.domain.shape_for(member.local.shape))
+        count = partial(torch.arange, device=member.local.device)
         if isinstance(gradient, tuple):
             values, rows = gradient
             listed = torch.unravel_index(rows, shape[: member.storage.sparse_dims])
@@ -129,7 +130,8 @@ class Launcher:
                 lambda: (rows[:, None] * width + count(width)).view(values.shape),
             )
             return
-        for slices, start in _runs(shape, self._bucket.dialect.block):
+        least = shape[1:].numel() if stage.grid and stage.grid.is_grouped else 0
+        for slices, start in _runs(shape, max(least, self._bucket.dialect.block)):
             sizes = torch.Size(len(range(n)[s]) for n, s in zip(shape, slices, strict=False))
             sizes += shape[len(slices) :]
             yield _Piece(

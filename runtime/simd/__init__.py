@@ -8,11 +8,11 @@ from typing import Any
 import numba
 from numba import types
 from numba.core.types import boolean as bool
-from numba.core.types import float16, float32, float64, int16, int32, int64
+from numba.core.types import float16, float32, float64, int8, int16, int32, int64
 
 from .functions import ELEMENTARY, bitcast, cast, where
 from .memory import item, load, positions, scalar, scalar_at, store, tables
-from .reductions import REDUCTIONS
+from .reductions import REDUCTIONS, group_max
 from .vector import LANES
 
 globals().update(ELEMENTARY | REDUCTIONS)

@@ -15,6 +15,7 @@ from .vector import LANES, Vector, call, convert, gather, lane
 # Hardware prefetchers stop at each page. This gains 10 to 15% on an Ice Lake Xeon and 4% on a Zen 3
 # EPYC, and each does worse at the other's distance.
 _PREFETCH_BYTES = 1024 if binding.get_host_cpu_name().startswith("znver") else 2048
+_CACHE_LINE = 64
 _I32 = ir.IntType(32)
 _POSITIONS = Vector(types.int64, LANES)
 
@@ -131,9 +132,10 @@ class _Access:
 
     def _prefetch(self) -> None:
         builder = self._builder
-        ahead = builder.add(self._address, self._address.type(_PREFETCH_BYTES))
-        ahead = builder.inttoptr(ahead, ir.IntType(8).as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
+        for line in range(0, LANES * self._vector.dtype.bitwidth // 8, _CACHE_LINE):
+            ahead = builder.add(self._address, self._address.type(_PREFETCH_BYTES + line))
+            ahead = builder.inttoptr(ahead, ir.IntType(8).as_pointer())
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
 
 
 def _vector_for(dtype: Any, stride: Any) -> Vector:

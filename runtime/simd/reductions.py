@@ -12,7 +12,7 @@ from symstep.codegen.ir import Fold
 
 from .functions import extreme
 from .memory import live_lanes
-from .vector import LANES, Vector, convert, gather, lane, lanewise, pick
+from .vector import LANES, Vector, call, convert, gather, lane, lanewise, pick
 
 _RUNNING = Vector(types.float64, LANES)
 
@@ -61,6 +61,19 @@ def _define(fold: Fold, combine: Callable[..., ir.Value]) -> dict[str, Any]:
 
     steps = {"start": start, "add_to": add_to, "lane": across_lanes, "finish": finish, "fold": pair}
     return {f"{step}_{fold}": function for step, function in steps.items()}
+
+
+@intrinsic
+def group_max(typing: Any, value: Any, remaining: Any) -> Any:
+    whole = Vector(value.dtype, LANES)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        values, zeros = convert(builder, args[0], value, whole), ir.Constant(whole.llvm, None)
+        live = builder.select(live_lanes(builder, args[1]), values, zeros)
+        name = f"llvm.vector.reduce.smax.{whole.suffix}"
+        return gather(builder, [call(builder, name, whole.llvm.element, live)])
+
+    return Vector(value.dtype, 1)(value, remaining), generate
 
 
 REDUCTIONS = {

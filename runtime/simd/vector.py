@@ -15,7 +15,10 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-LANES = 16
+from symstep.codegen.ir import GROUP_SIZE
+
+LANES = GROUP_SIZE
+"""So a group of codes is one vector, and a CPU has several registers' work in flight."""
 
 _FLOATS = {16: ir.HalfType(), 32: ir.FloatType(), 64: ir.DoubleType()}
 _INDEX = ir.IntType(32)

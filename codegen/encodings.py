@@ -1,0 +1,139 @@
+"""How state is stored: the arrays that hold it, and a decode and an encode in the IR.
+
+Checkpoints hold these arrays, so an encoding never changes once it is released.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import formats
+from .formats import Noise
+from .graph import Graph
+from .ir import GROUP_SIZE, Domain, DType, Kind, Node, Op, Place
+
+RESIDUAL_KEY = "weight_residual"
+CODES, SCALES = "_codes", "_scales"
+
+_AS_BITS = {DType.BF16: DType.I16, DType.U8: DType.I8}
+_TWO, _SIGN = 0x40000000, 0x80000000
+
+
+class Part(NamedTuple):
+    """One tensor in `optimizer.state[p]`."""
+
+    place: Place
+    dtype: DType
+
+    def load(self, graph: Graph, domain: Domain, name: str = "") -> Node:
+        dtype = _AS_BITS.get(self.dtype, self.dtype)
+        return graph.load(self.place, dtype, domain, name or self.place.key)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Floats of one dtype. Subclasses store other things."""
+
+    dtype: DType
+
+    def parts(self, key: str) -> tuple[Part, ...]:
+        return (Part(Place(Kind.BUFFER, key), self.dtype),)
+
+    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
+        return formats.decode(graph, parts[0])
+
+    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+        return (formats.encode(graph, value, _AS_BITS.get(self.dtype, self.dtype), noise),)
+
+
+class Residual(Encoding):
+    """The leading bits of an int16: what a float32 weight has beyond its bfloat16."""
+
+    @property
+    def _dropped_bits(self) -> int:
+        return 16 - 8 * self.dtype.size
+
+    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
+        value = graph.cast(parts[0], DType.I32)
+        return graph.apply(Op.SHL, value, self._dropped_bits) if self._dropped_bits else value
+
+    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+        value = graph.apply(Op.SHR, value, self._dropped_bits) if self._dropped_bits else value
+        return (graph.cast(value, self.dtype),)
+
+
+@dataclass(frozen=True)
+class Codes(Encoding):
+    """A byte for each element, and a scale for each group: `value = scale * (y - 2)`.
+
+    The byte is the leading bits of the float `y`, from 2 upwards. That curve is linear near zero
+    and logarithmic beyond, costs a shift, and keeps stochastic rounding free of bias. int8 has a
+    sign and 4 octaves. uint8 has 16 octaves, enough for squares, and rounds nothing to zero.
+    """
+
+    order: tuple[int, ...] = ()
+    """The order of the axes that groups run along, unless it is the row-major one."""
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype is DType.I8
+
+    @property
+    def _shift(self) -> int:
+        return 18 if self.is_signed else 19
+
+    @property
+    def _reach(self) -> float:
+        """Just below the last code's `y - 2`, so that no rounding carries beyond it."""
+        return (31.5 - 2 if self.is_signed else 2**17 - 2**12 - 2) * (1 - 2**-22)
+
+    def parts(self, key: str) -> tuple[Part, ...]:
+        scales = key + SCALES + "".join(f"_{axis}" for axis in self.order)
+        codes = Part(Place(Kind.BUFFER, key + CODES), self.dtype)
+        return codes, Part(Place(Kind.SCALES, scales), DType.F32)
+
+    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
+        codes, scale = parts
+        bits = graph.apply(Op.SHL, graph.cast(codes, DType.I32), self._shift)
+
+        def masked(mask: int) -> Node:
+            kept = graph.apply(Op.AND, bits, mask)
+            return graph.bitcast(graph.apply(Op.OR, kept, _TWO), DType.F32)
+
+        if self.is_signed:
+            level = graph.apply(Op.SUB, masked(_SIGN | 0x7F << self._shift), masked(_SIGN))
+        else:
+            level = graph.apply(Op.SUB, masked(0xFF << self._shift), 2.0)
+        return graph.apply(Op.MUL, level, scale)
+
+    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+        name = graph.owner
+        magnitude = graph.call("abs", value)
+        # As integers, floats keep their order and NaN is the largest.
+        largest = graph.apply(Op.GROUP_MAX, graph.bitcast(magnitude, DType.I32))
+        largest = graph.named(f"{name}_largest", graph.bitcast(largest, DType.F32))
+        top = _at_least(graph, largest, 2.0**-109)  # So that the gain is finite.
+        gain = graph.apply(Op.DIV, self._reach, top)
+        y = graph.apply(Op.ADD, graph.apply(Op.MUL, magnitude, gain), 2.0)
+        y = y if self.is_signed else _at_least(graph, y, 2.125)
+        nudge = noise(self._shift) if noise else 1 << self._shift - 1
+        bits = graph.apply(Op.ADD, graph.bitcast(y, DType.I32), nudge)
+        code = graph.named(f"{name}_code", graph.apply(Op.SHR, bits, self._shift))
+        if self.is_signed:
+            sign = graph.apply(Op.SHR, graph.bitcast(value, DType.I32), 24)
+            code = graph.apply(Op.OR, code, graph.apply(Op.AND, sign, 0x80))
+        scale = graph.where(graph.apply(Op.EQ, largest, 0.0), 0.0, top)
+        return graph.cast(code, DType.I8), graph.apply(Op.MUL, scale, 1 / self._reach)
+
+
+BFLOAT16 = Encoding(DType.BF16)
+RESIDUALS = {"split16": Residual(DType.I16), "split8": Residual(DType.I8)}
+
+
+def groups_in(length: int) -> int:
+    return -(-length // GROUP_SIZE)
+
+
+def _at_least(graph: Graph, x: Node, least: float) -> Node:
+    """One instruction on a CPU, where `maximum` takes three."""
+    return graph.where(graph.apply(Op.LT, x, least), least, x)

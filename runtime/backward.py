@@ -1,0 +1,101 @@
+"""Step parameters during the backward pass, in buckets, and free their gradients."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .gradients import Finder
+
+BUCKETS = 16
+SMALLEST_BUCKET = 2**22
+"""In bytes."""
+
+
+class Spent(Tensor):
+    """Stands in for a freed gradient, so that code which needs it fails and does not skip it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def like(cls, grad: Tensor) -> "Spent":
+        return Tensor._make_wrapper_subclass(cls, grad.shape, dtype=grad.dtype, device=grad.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **keywords: Any) -> NoReturn:
+        raise RuntimeError(
+            "in_backward=True has already applied and freed this gradient, so nothing can clip, "
+            "unscale, read or add to it. Call step() after each backward pass, or accumulate "
+            "inside `with optimizer.accumulating():`. Checkpoint shared weights with "
+            "use_reentrant=False."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a gradient that was applied in backward>"
+
+
+class BackwardStepper:
+    """`step` is a method of the optimizer, which the hooks do not keep alive."""
+
+    def __init__(self, step: Callable[[Finder], None]) -> None:
+        self.is_paused = False
+        self._step = weakref.WeakMethod(step)
+        self._hooks: dict[Tensor, Any] = {}
+        self._arrived: dict[Tensor, Tensor] = {}
+        self._arrived_bytes = self._bucket_bytes = 0
+        self._lock = threading.Lock()  # Each device's backward has a thread of its own.
+        weakref.finalize(self, _remove, self._hooks)
+
+    def watch(self, params: Iterable[Tensor]) -> None:
+        """Those that are frozen now, and thaw later, are left to `step()` for once."""
+        wanted = {p: None for p in params if p.requires_grad and not torch.nn.parameter.is_lazy(p)}
+        if wanted.keys() == self._hooks.keys():
+            return
+        _remove(self._hooks)
+        hook = partial(_arrive, weakref.ref(self))
+        self._hooks |= {param: param.register_post_accumulate_grad_hook(hook) for param in wanted}
+        self._bucket_bytes = max(SMALLEST_BUCKET, sum(p.nbytes for p in wanted) // BUCKETS)
+
+    def finish(self) -> bool:
+        """Clear the spent gradients, and say whether there were any."""
+        self._arrived, self._arrived_bytes = {}, 0
+        spent = [param for param in self._hooks if type(param.grad) is Spent]
+        for param in spent:
+            param.grad = None
+        return bool(spent)
+
+    def arrive(self, param: Tensor) -> None:
+        grad = param.grad
+        if self.is_paused or grad is None:
+            return
+        if grad.requires_grad:
+            raise RuntimeError("in_backward=True cannot be combined with create_graph=True.")
+        with self._lock:
+            param.grad = Spent.like(grad)
+            self._arrived[param] = grad
+            self._arrived_bytes += param.nbytes
+            if self._arrived_bytes >= self._bucket_bytes:
+                self._flush()
+            else:  # For the last bucket of the pass.
+                torch.autograd.Variable._execution_engine.queue_callback(self._flush)
+
+    def _flush(self) -> None:
+        arrived, self._arrived, self._arrived_bytes = self._arrived, {}, 0
+        # A pass that raised can leave gradients here, which the user has cleared since.
+        arrived = {param: grad for param, grad in arrived.items() if type(param.grad) is Spent}
+        if arrived and (step := self._step()):
+            step(arrived.get)
+
+
+def _arrive(stepper: Callable[[], BackwardStepper | None], param: Tensor) -> None:
+    if alive := stepper():
+        alive.arrive(param)
+
+
+def _remove(hooks: dict[Tensor, Any]) -> None:
+    while hooks:
+        hooks.popitem()[1].remove()

@@ -1,0 +1,95 @@
+"""Where a parameter's values are for the kernels: in one plain, real, dense tensor."""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symstep.rules.language.trace import Shape
+
+Axes = tuple[int, ...]
+
+
+class Home:
+    """An ordinary parameter is its own home. `axes` are those that state shares with it."""
+
+    kind: Hashable = None
+    """Tensors of one bucket agree on it."""
+    sharded: Axes = ()
+
+    def __init__(self, param: Tensor, local: Tensor | None = None) -> None:
+        self.param = param
+        self.local = param if local is None else local
+        self.shape: Shape = tuple(self.local.shape)
+        """Of the whole tensor."""
+        self.offsets: Shape = (0,) * len(self.shape)
+
+    @staticmethod
+    def local_gradients(grads: list[Any], homes: list[Any]) -> list[Any]:
+        """For all of a bucket at once, since this is on the way of every step."""
+        return grads
+
+    def local_shape(self, shape: Shape, axes: Axes) -> Shape:
+        return tuple(self.local.shape[a] if a in axes else n for a, n in enumerate(shape))
+
+    def whole_shape(self, state: Tensor) -> Shape:
+        return tuple(state.shape)
+
+    def is_exposed(self, state: Tensor, axes: Axes) -> bool:
+        """Whether state has the form that `expose` gives it."""
+        return not (state.is_complex() or is_dtensor(state))
+
+    def expose(self, local: Tensor, shape: Shape, axes: Axes) -> Tensor:
+        """State as `optimizer.state` shows it."""
+        return local
+
+    def localise(self, state: Tensor, axes: Axes) -> Tensor:
+        """This home's part of state in any form. That of exposed state is an alias."""
+        return state.full_tensor() if is_dtensor(state) else state  # type: ignore[attr-defined]
+
+
+class ComplexHome(Home):
+    """As in torch, a complex number is two real ones along a last axis."""
+
+    kind = "complex"
+
+    def __init__(self, param: Tensor) -> None:
+        super().__init__(param, torch.view_as_real(param.detach()))
+
+    @staticmethod
+    def local_gradients(grads: list[Any], homes: list[Any]) -> list[Any]:
+        return [g if g is None else _as_real(g.to_dense()) for g in grads]
+
+    def whole_shape(self, state: Tensor) -> Shape:
+        return (*state.shape, 2) if state.is_complex() else tuple(state.shape)
+
+    def is_exposed(self, state: Tensor, axes: Axes) -> bool:
+        return not state.is_conj()
+
+    def expose(self, local: Tensor, shape: Shape, axes: Axes) -> Tensor:
+        is_pairs = len(axes) == len(self.shape) and local.dtype is self.local.dtype
+        return torch.view_as_complex(local) if is_pairs and shape == self.shape else local
+
+    def localise(self, state: Tensor, axes: Axes) -> Tensor:
+        return _as_real(state)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """The module is slow to import, and there is no DTensor until someone has."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def home_of(param: Tensor, label: Callable[[], str]) -> Home:
+    if is_dtensor(param):
+        from .shards import ShardHome
+
+        return ShardHome(param, label)
+    is_pairs = param.is_complex() and param.layout is torch.strided and not param.is_conj()
+    return ComplexHome(param) if is_pairs else Home(param)

@@ -1,0 +1,74 @@
+"""Statistics of a rule's named equations, reduced inside its own kernels."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from symstep.codegen.tasks import Probe
+from symstep.rules.language import Trace, amax, amin, mean, norm, rms, total
+from symstep.rules.language.errors import suggestion
+
+from .bucket import Bucket
+from .groups import Group
+
+STATISTICS = {function.__name__: function for function in (mean, rms, norm, total, amax, amin)}
+
+
+class Probes:
+    """Each is a name such as "trust", which stands for its mean, or such as "rms(update)"."""
+
+    def __init__(self, labels: Iterable[Any] = ()) -> None:
+        self._wanted = {label: _parse(label) for label in labels}
+
+    def check(self, traces: Iterable[Trace]) -> None:
+        known = {name for trace in traces for name in _symbols(trace)}
+        for _, name in self._wanted.values():
+            if name not in known:
+                hint = suggestion(name, known) or f" There are: {', '.join(sorted(known))}."
+                raise ValueError(f"No equation is called `{name}`.{hint}")
+
+    def of(self, trace: Trace) -> tuple[Probe, ...]:
+        symbols = _symbols(trace) if self._wanted else {}
+        return tuple(
+            Probe(label, STATISTICS[statistic](symbols[name]))
+            for label, (statistic, name) in self._wanted.items()
+            if name in symbols
+        )
+
+    def read(self, buckets: Sequence[Bucket], groups: Sequence[Group]) -> dict[str, float]:
+        """Waits for the device, once for each bucket."""
+        given = (g.get("param_names") or [None] * len(g["params"]) for g in groups)
+        params = (param for group in groups for param in group["params"])
+        names = dict(zip(params, (name for some in given for name in some), strict=True))
+        found = []
+        for bucket in buckets:
+            if probes := self.of(bucket.members[0].trace):
+                rows = torch.stack([bucket.slot(probe.place) for probe in probes], 1).tolist()
+                found += [
+                    (member.position, f"{probe.label}/{names[member.param] or member.position}", x)
+                    for member, row, is_active in zip(
+                        bucket.members, rows, bucket.active, strict=True
+                    )
+                    for probe, x in zip(probes, row, strict=True)
+                    if is_active
+                ]
+        return {key: value for _, key, value in sorted(found)}
+
+
+def _parse(label: Any) -> tuple[str, str]:
+    match = isinstance(label, str) and re.fullmatch(
+        r"\s*(?:(\w+)\s*\(\s*(\w+)\s*\)|(\w+))\s*", label
+    )
+    if not match or (match[1] or "mean") not in STATISTICS:
+        raise ValueError(
+            f"A probe is an equation's name, alone or inside one of {', '.join(STATISTICS)}, as in "
+            f"'rms(update)'. Got {label!r}."
+        )
+    return match[1] or "mean", match[2] or match[3]
+
+
+def _symbols(trace: Trace) -> dict[str, Any]:
+    """A name that is assigned twice means its last value."""
+    return {"w": trace.weight, "g": trace.gradient} | {a.name: a.symbol for a in trace.assignments}

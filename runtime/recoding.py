@@ -1,0 +1,64 @@
+"""Find state in whichever encoding an entry holds it, and convert it to another."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symstep.codegen.compiler import conversion
+from symstep.codegen.encodings import BFLOAT16, CODES, SCALES, Codes, Encoding, Residual
+from symstep.codegen.ir import DType, Kind
+from symstep.codegen.program import StateSpec
+
+from . import kernels
+from .grouping import Groups, as_bits
+
+_AT_ONCE = 2**18
+"""In elements. No more than this is ever held in float32."""
+_BYTES = {torch.int8: DType.I8, torch.uint8: DType.U8}
+
+
+def found_in(entry: Mapping[str, Any], spec: StateSpec) -> StateSpec | None:
+    """The spec with the encoding that the entry has it in. An entry's keys and dtypes tell."""
+    value, codes = entry.get(spec.key), entry.get(spec.key + CODES)
+    dtype: Any = getattr(value if value is not None else codes, "dtype", None)
+    if value is None and dtype in _BYTES:
+        pattern = re.compile(rf"{re.escape(spec.key + SCALES)}((?:_\d+)*)")
+        for match in filter(None, map(pattern.fullmatch, map(str, entry))):
+            order = tuple(map(int, match[1].split("_")[1:]))
+            return spec._replace(encoding=Codes(_BYTES[dtype], order))
+    if value is None:
+        return None
+    if isinstance(spec.encoding, Residual):
+        return spec._replace(encoding=Residual(_BYTES.get(dtype, DType.I16)))
+    plain = Encoding(DType.F64 if dtype is torch.float64 else DType.F32)
+    return spec._replace(encoding=BFLOAT16 if dtype is torch.bfloat16 else plain)
+
+
+def recode(
+    source: Encoding, old: Sequence[Tensor], target: Encoding, new: Sequence[Tensor]
+) -> None:
+    """Write `new` from `old`, a few rows at a time, rounding to the nearest."""
+    if source == target or type(source) is type(target) is Encoding:
+        for a, b in zip(old, new, strict=True):
+            b.copy_(a.detach().reshape(b.shape))
+        return
+    program = conversion(source, target)
+    (stage,), (function,) = program.kernels, kernels.in_torch(program)
+    device, rows = new[0].device, max(1, _AT_ONCE // max(1, new[0].shape[1:].numel()))
+    pieces = (torch.atleast_1d(as_bits(tensor)).split(rows) for tensor in (*old, *new))
+    places = [part.place for part in (*source.parts("old"), *target.parts("new"))]
+    for tensors in zip(*pieces, strict=True) if new[0].numel() else ():
+        at = dict(zip(places, tensors, strict=True))
+        before, after = (
+            Groups(tensors[0].shape, getattr(e, "order", ())) for e in (source, target)
+        )
+        args = [
+            before.spread(at[p].to(device)) if p.kind is Kind.SCALES else at[p].to(device)
+            for p in stage.reads.values()
+        ]
+        results = function(device, *args, *[after] * bool(stage.grid and stage.grid.is_grouped))
+        for place, result in zip(stage.writes, results, strict=True):
+            at[place].copy_(after.firsts(result) if place.kind is Kind.SCALES else result)

@@ -1,0 +1,312 @@
+"""Compact state and split weights, and the defects that they have in other libraries."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    assert_same,
+    clones,
+    give_gradients,
+    parameters,
+    params_of,
+    run,
+    snapshot,
+    through_file,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import symstep
+from benchmarks.workloads import WORKLOADS
+from symstep import RuleError, rule, rules
+from symstep.codegen.compiler import program_of
+from symstep.codegen.encodings import Codes, Encoding
+from symstep.codegen.ir import DType
+from symstep.runtime.recoding import recode
+
+COMPACT = ["bfloat16", "int8"]
+SMALLEST = {"state_format": "int8", "weight_format": "split8"}
+SHAPES = [(), (0, 40), (70,), (5, 9), (19, 150), (3, 5, 3, 3)]
+
+
+def decoded(optimizer, key, index=0):
+    return optimizer.float32_state_dict()["state"][index][key]
+
+
+def channels_last(params):
+    for p in params:
+        p.data = p.data.to(memory_format=torch.channels_last) if p.ndim == 4 else p.data
+    return params
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e6])
+@pytest.mark.parametrize("state_format", COMPACT)
+def test_adamw_stays_near_torch_for_any_size_of_gradient(state_format, scale, backend):
+    start = channels_last(parameters(SHAPES))
+    ours = symstep.optim.AdamW(clones(start), eps=1e-20, state_format=state_format, backend=backend)
+    theirs = torch.optim.AdamW(clones(start), eps=1e-20)
+    for _ in range(6):
+        give_gradients(params_of(ours), params_of(theirs), scale=scale)
+        ours.step(), theirs.step()
+    # Codes lie up to 6% apart and bfloat16 values 0.8%, and each step rounds once.
+    tolerance = {"int8": 0.03, "bfloat16": 0.004}[state_format]
+    for mine, other, before in zip(params_of(ours), params_of(theirs), start, strict=True):
+        assert (mine - other).norm() <= tolerance * (other - before).norm() + 1e-6
+
+
+@pytest.mark.parametrize(
+    "chosen", [rules.lamb, rules.centralised(rules.sgd), rules.sm3], ids=lambda r: r.name
+)
+def test_back_ends_round_alike_across_reductions(chosen, backend):
+    start = channels_last(parameters([(19, 150), (3, 5, 3, 3)], torch.bfloat16))
+    options = SMALLEST | ({"momentum": 0.9} if "momentum" in chosen.keywords else {})
+    ours, plain = (
+        symstep.Optimizer(clones(start), chosen, backend=name, **options)
+        for name in (backend, "torch")
+    )
+    run(ours, plain, steps=2)
+    codes = [key for key in plain.state[params_of(plain)[0]] if key.endswith("_codes")]
+    assert codes
+    for mine, other in zip(*(o.state.values() for o in (ours, plain)), strict=True):
+        for key in other.keys() & codes:  # Sums in another order can tip a rare rounding.
+            assert (mine[key] != other[key]).float().mean() < 0.01
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.integers(1, 100), st.integers(-90, 100), st.sampled_from([DType.I8, DType.U8]))
+def test_codes_keep_each_value_within_half_a_spacing(columns, exponent, dtype):
+    values = torch.randn(3, columns).mul(3).exp() * 2.0**exponent / 1e6
+    values *= torch.randn_like(values).sign() if dtype is DType.I8 else 1
+    codes = torch.empty_like(values, dtype=getattr(torch, dtype))
+    parts, back = [codes, torch.empty(3, math.ceil(columns / 32))], torch.empty_like(values)
+    recode(Encoding(DType.F32), [values], Codes(dtype), parts)
+    recode(Codes(dtype), parts, Encoding(DType.F32), [back])
+    for found, exact in zip(back.split(32, 1), values.split(32, 1), strict=True):
+        largest = exact.abs().amax(1, keepdim=True).clamp(min=2.0**-100)
+        relative, floor = (1 / 64, 1 / 900) if dtype is DType.I8 else (1 / 32, 1e-6)
+        assert ((found - exact).abs() <= relative * exact.abs() + floor * largest).all()
+
+
+@pytest.mark.parametrize("state_format", COMPACT)
+def test_a_second_moment_decays(state_format, device):
+    (p,) = parameters([(64, 256)])
+    optimizer = symstep.optim.AdamW([p], state_format=state_format)
+    run(optimizer)
+    before = decoded(optimizer, "exp_avg_sq").clone()
+    p.grad.zero_()
+    for _ in range(1000):
+        optimizer.step()
+    assert (decoded(optimizer, "exp_avg_sq").sum() / before.sum()).item() == pytest.approx(
+        0.368, 0.01
+    )
+
+
+def test_an_outlier_does_not_make_its_neighbours_explode(backend):
+    p = torch.zeros(64, 32)
+    optimizer = symstep.optim.Adam([p], lr=1, eps=1e-12, state_format="int8", backend=backend)
+    for scale in (1e-4, 1e-4, 1e-9):
+        p.grad = torch.full_like(p, scale)
+        p.grad[:, 0] = 1e3
+        before = p.clone()
+        optimizer.step()
+        # The coarsest first moment over the smallest root of a second moment that codes allow.
+        assert (p - before).abs().max() < 2.2
+
+
+@pytest.mark.parametrize("weight_format", ["stochastic", "split16", "split8"])
+def test_small_decay_is_not_lost(weight_format, device):
+    p = torch.ones(64, 256, dtype=torch.bfloat16)
+    p.grad = torch.zeros_like(p)
+    optimizer = symstep.optim.AdamW([p], lr=1e-3, weight_decay=0.01, weight_format=weight_format)
+    for _ in range(2000):
+        optimizer.step()
+    assert 1 - p.float().mean().item() == pytest.approx(1 - (1 - 1e-5) ** 2000, rel=0.02)
+
+
+def test_split16_follows_float32_to_the_bit(backend):
+    params = parameters(dtype=torch.bfloat16)
+    masters = clones(params, torch.float32)
+    ours = symstep.optim.AdamW(params, weight_format="split16", backend=backend)
+    wide = symstep.optim.AdamW(masters, backend=backend)
+    run(ours, wide, steps=6)
+    for p, master in zip(params, masters, strict=True):
+        bits = p.detach().float().view(torch.int32) + ours.state[p]["weight_residual"]
+        assert_same(bits.view(torch.float32), master)
+        torch.testing.assert_close(p, master.bfloat16())
+
+
+@pytest.mark.parametrize("weight_format", ["split16", "split8"])
+def test_edited_weights_are_respected(weight_format, backend):
+    (p,) = parameters([(500,)], torch.bfloat16)
+    optimizer = symstep.optim.SGD([p], lr=0.01, weight_format=weight_format, backend=backend)
+    run(optimizer)
+    edited = torch.tensor([0.0, -0.0, 3.0, math.inf, math.nan]).repeat(100).bfloat16()
+    p.data.copy_(edited)
+    p.grad.zero_()
+    optimizer.step()
+    torch.testing.assert_close(p, edited, rtol=2**-7, atol=1e-38, equal_nan=True)
+
+
+def test_buffers_and_tensors_get_noise_of_their_own(backend):
+    @rule
+    def twins(w, g, s):
+        s.a, s.b = s.a / 2 + g, s.b / 2 + g
+        return w - s.a * s.b
+
+    params = [torch.zeros(20_000) for _ in range(2)]
+    optimizer = symstep.Optimizer(params, twins, state_format="bfloat16", backend=backend)
+    for p in params:
+        p.grad = torch.full_like(p, 1 + 2**-8)
+    optimizer.step()
+    draws = torch.stack([optimizer.state[p][k].float() for p in params for k in "ab"])
+    draws = torch.cat([draws, draws.roll(1, 1)])
+    assert (draws.corrcoef() - torch.eye(8)).abs().max() < 4 / 20_000**0.5
+
+
+@pytest.mark.parametrize(
+    ("chosen", "options", "expected"),
+    [
+        (
+            rules.adam,
+            {"weight_decay": 1, "amsgrad": True},
+            {"exp_avg": "int8", "exp_avg_sq": "uint8"},
+        ),
+        (rules.ema(rules.lookahead(rules.lion)), {}, {"exp_avg": "int8"}),
+        (rules.schedule_free_adamw, {}, {"exp_avg_sq": "uint8"}),
+        (rules.adopt, {}, {"exp_avg": "int8", "exp_avg_sq": "uint8"}),
+        (rules.rmsprop, {"centered": True, "momentum": 0.9}, {"momentum_buffer": "int8"}),
+        (rules.rprop, {}, {"prev": "int8"}),
+        (rules.muon, {}, {"momentum_buffer": "int8"}),
+        *[(r, {}, {}) for r in (rules.adagrad, rules.ftrl, rules.asgd, rules.model_average)],
+        (rules.adafactor, {}, {}),
+        (rules.adagrad, {"state_format": {"sum": "int8"}}, {"sum": "uint8"}),
+        (
+            rules.adamw,
+            {"state_format": {"*": "int8", "exp_avg": "bfloat16"}},
+            {"exp_avg": "bfloat16", "exp_avg_sq": "uint8"},
+        ),
+        (rules.adamw, {"shape": (4096,)}, {}),
+        (rules.adamw, {"shape": (4096, 8)}, {}),
+    ],
+)
+def test_the_equations_decide_what_is_compact(chosen, options, expected):
+    state = program_of(chosen, **{"state_format": "int8"} | options).state
+    assert {s.key: s.encoding.dtype for s in state if s.encoding.dtype.size < 4} == expected
+
+
+@pytest.mark.parametrize("chosen", rules.CATALOGUE.values(), ids=lambda r: r.name)
+def test_every_rule_steps_and_resumes_to_the_bit_in_the_smallest_formats(chosen):
+    start = parameters([(9, 40)], torch.bfloat16)
+    first = symstep.Optimizer(start, chosen, backend="torch", seed=3, **SMALLEST)
+    run(first, steps=4)
+    second = symstep.Optimizer(clones(start), chosen, backend="torch", **SMALLEST)
+    second.load_state_dict(through_file(first.state_dict()))
+    run(first, second, steps=8)
+    assert_same(snapshot(second), snapshot(first))
+    assert start[0].isfinite().all()
+
+
+FORMATS = [("float32", "stochastic"), ("bfloat16", "split16"), ("int8", "split8")]
+
+
+@pytest.mark.parametrize("source", FORMATS, ids=str)
+@pytest.mark.parametrize("target", FORMATS, ids=str)
+def test_a_checkpoint_loads_into_any_format_and_layout(source, target):
+    def build(params, formats):
+        return symstep.optim.AdamW(
+            params, state_format=formats[0], weight_format=formats[1], backend="torch"
+        )
+
+    first = build(channels_last(parameters(SHAPES, torch.bfloat16)), source)
+    run(first, steps=3)
+    second = build(
+        [p.detach().contiguous().clone().requires_grad_() for p in params_of(first)], target
+    )
+    keys = [set(entry) for entry in second.state.values()]
+    second.load_state_dict(through_file(first.state_dict()))
+    assert [set(entry) for entry in second.state.values()] == keys
+    for index in range(len(SHAPES)):
+        for key in ("exp_avg", "exp_avg_sq"):
+            ours, theirs = (decoded(o, key, index) for o in (second, first))
+            assert (ours - theirs).norm() <= theirs.norm() / 32
+    if source != target and "stochastic" not in source + target:
+        wide, narrow = sorted(
+            (o.state[params_of(o)[4]]["weight_residual"] for o in (first, second)),
+            key=lambda x: -x.itemsize,
+        )
+        assert_same((wide >> 8).to(torch.int8), narrow)
+
+
+def test_torch_goes_on_from_a_float32_checkpoint_and_formats_change_mid_run():
+    ours = symstep.optim.AdamW(parameters([(8, 64)]), state_format="int8", backend="torch")
+    run(ours, steps=3)
+    theirs = torch.optim.AdamW(clones(params_of(ours)))
+    theirs.load_state_dict(through_file(ours.float32_state_dict()))
+    ours.param_groups[0]["state_format"] = "float32"
+    run(ours, theirs, steps=3)
+    torch.testing.assert_close(params_of(ours), params_of(theirs))
+    assert set(ours.state[params_of(ours)[0]]) == {"step", "exp_avg", "exp_avg_sq"}
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_sparse_rows_get_the_dense_result(lazy, backend):
+    start = parameters([(20, 40)])
+    sparse, dense = (
+        symstep.Optimizer(
+            clones(start), rules.adam, state_format="int8", backend=backend, lazy=lazy
+        )
+        for _ in range(2)
+    )
+    for _ in range(3):
+        grad = torch.randn(20, 40) * (torch.arange(20) % 3 == 0)[:, None]
+        params_of(sparse)[0].grad, params_of(dense)[0].grad = grad.to_sparse(1), grad
+        sparse.step(), dense.step()
+    assert_same(params_of(sparse), params_of(dense))
+
+
+def test_gpt2_takes_3_3_bytes_a_parameter_and_never_has_float32_state():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), keywords=None):
+            result = function(*args, **keywords or {})
+            if getattr(result, "dtype", None) is torch.float32:
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    workload = WORKLOADS["gpt2"]
+    params = [torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in workload.shapes]
+    with Largest() as watch:
+        optimizer = symstep.optim.AdamW(params, **SMALLEST)
+        optimizer.load_state_dict(optimizer.state_dict())
+    held = sum(x.nbytes for entry in optimizer.state.values() for x in entry.values())
+    assert held <= 3.3 * workload.numel
+    assert watch.elements == params[0].numel() // 32  # Its scales.
+
+
+@pytest.mark.parametrize(
+    ("chosen", "dtype", "options", "error", "message"),
+    [
+        (rules.adamw, torch.float16, {"weight_format": "split8"}, RuleError, "splits bfloat16"),
+        (
+            rules.adamw,
+            torch.float32,
+            {"state_format": {"exp_avgs": "int8"}},
+            ValueError,
+            "mean `exp_avg`",
+        ),
+        (rules.adamw, torch.float32, {"state_format": {"exp_avg": "int4"}}, ValueError, "one of"),
+        (
+            rules.adafactor,
+            torch.float32,
+            {"state_format": {"row_var": "int8"}},
+            RuleError,
+            "each element",
+        ),
+    ],
+)
+def test_formats_that_cannot_be_had_are_refused(chosen, dtype, options, error, message):
+    with pytest.raises(error, match=message):
+        symstep.Optimizer(parameters([(4, 64)], dtype), chosen, **options)
