@@ -26,14 +26,15 @@ def bind(group: Group, rules: Mapping[str, Rule]) -> Binding:
     return rules[group["rule"]].bind(group)
 
 
-def check_new(group: Group, rules: Mapping[str, Rule]) -> None:
+def check_new(group: Group, rules: Mapping[str, Rule], options: Options) -> None:
     """Check ranges and spelling too. As in torch, a scheduler may leave the ranges later."""
     bind(group, rules)
     keywords = rules[group["rule"]].settable
     for keyword in keywords.values():
         keyword.check_range(group[keyword.name])
-    for key in group.keys() & set(Options._fields):
-        raise ValueError(f"`{key}` applies to the whole optimizer, not to one parameter group.")
+    for key, value in options._asdict().items():
+        if group.get(key, value) != value:  # Wrappers copy the constructor's keywords into groups.
+            raise ValueError(f"`{key}` applies to the whole optimizer, not to one parameter group.")
     # Trainers keep keys of their own in groups, so only a near miss is taken for a mistake.
     others = {name for rule in rules.values() for name in rule.keywords}
     for key in group.keys() - others - {*SETTINGS, "params"}:

@@ -92,7 +92,7 @@ class Optimizer(torch.optim.Optimizer):
         previous, count = dict(engine.rules), len(self.param_groups)
         try:
             param_group.update(self._completed(param_group))
-            groups.check_new(param_group, engine.rules)
+            groups.check_new(param_group, engine.rules, engine.options)
             super().add_param_group(param_group)
             if self._is_built:
                 engine.admit(self, count)
