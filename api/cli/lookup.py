@@ -4,16 +4,26 @@ import argparse
 import ast
 import runpy
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from symstep.rules import CATALOGUE
 from symstep.rules.language import Rule, RuleError
 from symstep.rules.language.errors import raised_at, suggestion
 
+Found = TypeVar("Found")
+
+_MODULE = "symstep_user_file"
+RULE_HELP = "a catalogue name, or file.py:name"
+
 
 def add_rule_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("rule", metavar="RULE", help="a catalogue name, or file.py:name")
+    command.add_argument("rule", metavar="RULE", help=RULE_HELP)
+    add_settings_argument(command)
+
+
+def add_settings_argument(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--set",
         dest="settings",
@@ -39,26 +49,38 @@ def find_rule(reference: str) -> Rule:
     file, colon, name = reference.rpartition(":")
     if reference.endswith(".py"):
         raise ValueError(f"Name the rule too, as in {reference}:my_rule.")
-    rules = _rules_in(Path(file)) if colon else CATALOGUE
-    name = name if colon else name.lower()
-    if name not in rules:
-        raise ValueError(
-            f"{file or 'The catalogue'} has no rule {name!r}."
-            + (suggestion(name, rules) or f" It has: {', '.join(rules) or 'none'}.")
-        )
-    return rules[name]
+    if not colon:
+        return _pick(name.lower(), CATALOGUE, "The catalogue has no rule")
+    rules = {k: v for k, v in _names_in(Path(file)).items() if isinstance(v, Rule)}
+    return _pick(name, rules, f"{file} has no rule")
 
 
-def _rules_in(file: Path) -> dict[str, Rule]:
+def find_function(reference: str) -> Callable[..., Any]:
+    """The function that `file.py:name` names."""
+    file, _, name = reference.rpartition(":")
+    if not file:
+        raise ValueError(f"Name the function too, as in {reference}:my_problem.")
+    names = _names_in(Path(file))
+    own = {k: v for k, v in names.items() if getattr(v, "__module__", None) == _MODULE or k == name}
+    return _pick(name, {k: v for k, v in own.items() if callable(v)}, f"{file} has no function")
+
+
+def _pick(name: str, known: Mapping[str, Found], lack: str) -> Found:
+    if name not in known:
+        advice = suggestion(name, known) or f" It has: {', '.join(known) or 'none'}."
+        raise ValueError(f"{lack} {name!r}.{advice}")
+    return known[name]
+
+
+def _names_in(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise ValueError(f"There is no file {file}.")
     sys.path.insert(0, str(file.parent))  # As when the file is run, so that it finds its siblings.
     try:
-        names = runpy.run_path(str(file), run_name="symstep_user_file")
+        return runpy.run_path(str(file), run_name=_MODULE)
     except RuleError:
         raise
     except (Exception, SystemExit) as error:
         place = raised_at(error)
         where = file if place is None or place.file == __file__ else place
         raise ValueError(f"{where} fails to import: {type(error).__name__}: {error}") from None
-    return {name: value for name, value in names.items() if isinstance(value, Rule)}

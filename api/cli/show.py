@@ -10,10 +10,11 @@ from symstep.codegen.program import Program
 from symstep.codegen.source import render
 from symstep.rules import CATALOGUE
 from symstep.rules.language.rule import EXAMPLE_SHAPE
+from symstep.workbench.algorithm import latex
 
 from .lookup import add_rule_arguments, find_rule
 
-FORMS = ("equations", "ir", "triton", "numba", "torch", "ptx")
+FORMS = ("equations", "latex", "ir", "triton", "numba", "torch", "ptx")
 
 
 def add_commands(commands: Any) -> None:
@@ -23,7 +24,7 @@ def add_commands(commands: Any) -> None:
     show.add_argument("--as", dest="form", choices=FORMS, default="equations")
     show.add_argument("--arch", default="sm_90", help="for ptx: sm_90, or gfx942 for AMD assembly")
     show.add_argument("--dtype", choices=STORED_AS, default="float32", help="of the parameters")
-    show.add_argument("--shape", type=int, nargs="*", default=EXAMPLE_SHAPE, help="of a parameter")
+    show.add_argument("--shape", type=int, nargs="*", help="of a parameter")
     show.set_defaults(run=_show)
 
 
@@ -35,8 +36,15 @@ def _list(options: argparse.Namespace) -> None:
 
 
 def _show(options: argparse.Namespace) -> None:
-    rule = find_rule(options.rule)
-    program = program_of(rule, dtype=options.dtype, shape=options.shape, **dict(options.settings))
+    rule, settings, shape = find_rule(options.rule), dict(options.settings), options.shape
+    if options.form == "latex":
+        print(latex(rule, shape=shape, **settings), end="")
+        return
+    if shape is None:
+        trace = rule.example(**{k: v for k, v in settings.items() if k in rule.keywords})
+        shape = trace.shape or EXAMPLE_SHAPE
+        shape = shape if trace.fits(shape) else shape[:1] * (trace.rank or 0)
+    program = program_of(rule, dtype=options.dtype, shape=shape, **settings)
     if options.form == "equations":
         print(*program.equations, sep="\n")
     elif options.form == "ptx":

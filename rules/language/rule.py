@@ -11,10 +11,12 @@ import cloudpickle
 from sympy import Eq
 
 from .bare import BareEquations
+from .derivation import replaced, substituted
 from .errors import Location, RuleError, here
 from .hyperparameters import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
 from .trace import Shape, Trace
 from .tracer import Tracer, is_nonzero
+from .typesetting import Typeset
 
 RESERVED = (
     *("params", "rule", "seed", "state_format", "weight_format", "lazy"),
@@ -87,13 +89,51 @@ class Rule:
     @property
     def equations(self) -> list[Eq]:
         """The equations at the default settings, in order."""
-        return self.trace().equations
+        return self.example().equations
 
     def trace(self, shape: Shape = EXAMPLE_SHAPE, /, **values: Any) -> Trace:
         """The variant for these settings. A keyword with no default is taken to be a number."""
         refuse_unknown(values, self.keywords, self.name)
         values = dict.fromkeys(self.keywords, 1.0) | self.defaults | values
         return self.variant(self.bind(values), tuple(shape))
+
+    def example(self, shape: Sequence[int] | None = None, /, **values: Any) -> Trace:
+        """As `trace`. With no shape, a rule that refuses the example's is tried on other ranks."""
+        if shape is not None:
+            return self.trace(tuple(shape), **values)
+        try:
+            return self.trace(**values)
+        except RuleError as error:
+            for rank in (1, 3, 4) if error.depends_on_shape else ():
+                with contextlib.suppress(RuleError):
+                    return self.trace(EXAMPLE_SHAPE[:1] * rank, **values)
+            raise
+
+    def replace(self, name: str | None = None, /, **equations: Any) -> "Rule":
+        """A new rule, called `name` if that is given, with other right-hand sides.
+
+        Each is a SymPy expression, or a function that returns one. Symbols and parameters are
+        matched by name to those in `equations`, and the equation's own name stands for its old
+        right-hand side. A parameter with a default is a new keyword, and `s` gives new state.
+        """
+        return replaced(self, name, equations)
+
+    def subs(self, *given: Any, **names: Any) -> "Rule":
+        """A new rule with something else wherever this one has a name, expression or function.
+
+        Write `subs(eps=0)` or `subs({sign: tanh})`, with the new rule's name first if it is to
+        have one. What is put in is written as for `replace`.
+        """
+        name = given[0] if given and isinstance(given[0], str) else None
+        match given[name is not None :]:
+            case ():
+                return substituted(self, name, names)
+            case (Mapping() as pairs,):
+                return substituted(self, name, {**pairs, **names})
+            case (old, new):
+                return substituted(self, name, {old: new, **names})
+        problem = "write `rule.subs(old=new)`, or `rule.subs({old: new})` for an expression."
+        raise RuleError(problem, here(), self.name)
 
     def bind(self, values: Mapping[str, Any]) -> Binding:
         """Check the type of each keyword's value. Other keys are ignored."""
@@ -132,6 +172,9 @@ class Rule:
         shown = (f"{k}={defaults[k]!r}" if k in defaults else k for k in self.keywords)
         return f"<Rule {self.name}({', '.join(shown)})>"
 
+    def _repr_latex_(self) -> str:
+        return f"$${Typeset(self.example(), self.inputs).display()}$$"
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rule":
         return self
 
@@ -160,17 +203,11 @@ def rule(function: Callable[..., Any]) -> Rule:
     made = Rule.from_function(function.__name__, function, keywords, location, doc)
     # The tests trace the catalogue, so that importing it need not.
     if not (function.__module__ or "").startswith("symstep."):
-        _try_out(made)
+        made.example()
     return made
 
 
-def _try_out(made: Rule) -> None:
-    """A rule for other ranks than the example's may fail on it, and waits for its parameters."""
-    try:
-        made.trace()
-    except RuleError as error:
-        for rank in (1, 3, 4) if error.depends_on_shape else ():
-            with contextlib.suppress(RuleError):
-                made.trace(EXAMPLE_SHAPE[:1] * rank)
-                return
-        raise
+def require_rule(value: Any) -> Rule:
+    if not isinstance(value, Rule):
+        raise TypeError(f"Expected a Rule, as `@symstep.rule` makes, got {value!r}")
+    return value

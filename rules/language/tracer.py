@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, takewhile
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 from sympy import Expr, Symbol
@@ -15,9 +15,13 @@ from sympy.core.parameters import distribute
 from .errors import Location, RuleError, callers, is_user_frame, raised_at, suggestion
 from .guards import explain, guarding_python_operators
 from .hyperparameters import Binding, Keyword, Slots
+from .labels import member_name, unused_name
 from .nodes import check_vocabulary
 from .operands import TRACER, Count, Descent, Names, Operand, State, as_expression
 from .trace import MODEL_STEP_KEY, STEP_KEY, Assignment, Shape, StateVariable, Trace
+
+if TYPE_CHECKING:
+    from .editing import Edit
 
 Key = tuple[Names, str]
 
@@ -62,7 +66,11 @@ class Tracer:
         self._views: dict[Key, Assignment] = {}
         self._inputs = {self._arguments[k.name] for k in keywords if k.is_input}
         self._names = [Names("")]
-        self._afterwards: list[Callable[[Expr], None]] = []
+        self._afterwards: list[tuple[Callable[[Expr], None], tuple[Edit, ...]]] = []
+        self.edits: tuple[Edit, ...] = ()
+        """Of the derived rules that are running, outermost first."""
+        self._schedules: set[Symbol] = set()
+        self._editable: set[Key] = set()
         self._draws = count()
         self._answers: dict[Expr, bool] = {}
         self._sites: Counter[tuple[Any, ...]] = Counter()
@@ -88,7 +96,7 @@ class Tracer:
         if key[1] in ("t", "model_t"):
             return self._step if key[1] == "t" else self._model_step
         key = self._aliases.get(key, key)
-        return self._latest[key] if key in self._latest else self._keep(key, location)
+        return self._latest[key] if key in self._latest else self.keep(key, location)
 
     def assign(self, key: Key, value: Any, location: Location) -> Symbol:
         if key[1] in _BUILT_IN:
@@ -96,21 +104,21 @@ class Tracer:
                 f"`s.{key[1]}` is built in and cannot be assigned. Choose another name."
             )
         key = self._aliases.get(key, key)
-        self._latest[key] = self._record(key[1], value, location)
+        self._latest[key] = self._record(key[1], value, location, key[0])
         return self._latest[key]
 
     def initialise(self, key: Key, value: Any, location: Location) -> None:
         key = self._aliases.get(key, key)
-        name, value = key[1], self._expression(value, location)
+        name, value = key[1], self._edited(value, location)[0]
         inputs = {self.weight, self.gradient, self._step, *self._hyperparameters}
         if key in self._previous and not value.free_symbols <= inputs:
             raise RuleError(f"move `s.init({name}=...)` above the first use of `s.{name}`.")
         if self._initial.setdefault(key, value) != value:
             raise RuleError(f"`s.{name}` is initialised twice. Keep one `s.init({name}=...)`.")
-        self._keep(key, location)
+        self.keep(key, location)
 
     def add_view(self, key: Key, value: Any, location: Location) -> None:
-        value = self._expression(value, location)
+        value, location = self._edited(value, location)
         self._views[key] = Assignment(key[1], self._fresh(f"{key[1]}_view"), value, location)
 
     @contextmanager
@@ -129,7 +137,25 @@ class Tracer:
 
     def afterwards(self, action: Callable[[Expr], None]) -> None:
         """Run more equations on the new weight, once every wrapper has had its say."""
-        self._afterwards.append(action)
+        self._afterwards.append((action, self.edits))
+
+    @contextmanager
+    def edited_by(self, edits: tuple["Edit", ...]) -> Iterator[None]:
+        before, self.edits = self.edits, edits
+        try:
+            yield
+        finally:
+            self.edits = before
+
+    def in_place_of_hyperparameter(self, name: str, value: Expr, location: Location) -> Expr:
+        """One that varies gets an equation, and counts as nonzero, as a tensor does."""
+        if value.free_symbols <= set(self._hyperparameters):
+            return value
+        self._schedules.add(symbol := self._record(name, value, location))
+        return symbol
+
+    def is_state(self, key: Key) -> bool:
+        return key in self._previous
 
     def next_draw(self) -> tuple[Symbol, Symbol, int]:
         return self.weight, self._step, next(self._draws)
@@ -141,6 +167,8 @@ class Tracer:
         raise RuleError(f"`first` takes state as it is before its assignment, not `{state}`.")
 
     def ask_nonzero(self, expression: Expr) -> bool:
+        if expression.free_symbols & self._schedules:
+            return True
         if not expression.free_symbols <= set(self._hyperparameters):
             raise RuleError(
                 f"`nonzero` asks about hyperparameters, but `{expression}` changes with the "
@@ -174,8 +202,7 @@ class Tracer:
 
     def _fresh(self, name: str, kind: type = Symbol) -> Symbol:
         """Not `real`: SymPy would take that for finite, and drop a test such as `abs(g) < oo`."""
-        candidates = (name if n == 1 else f"{name}_{n}" for n in count(1))
-        unused = next(candidate for candidate in candidates if candidate not in self._symbols)
+        unused = unused_name(name, self._symbols)
         self._symbols[unused] = kind(unused, extended_real=True)
         return self._symbols[unused]
 
@@ -185,26 +212,46 @@ class Tracer:
         if entry.length is None:
             self._hyperparameters.append(self._fresh(name))
             return self._hyperparameters[-1]
-        stem = name.removesuffix("s") if len(name) > 3 else name
         members = {
-            n: self._fresh(f"{stem}{n + 1}") for n in range(entry.length) if n not in entry.absent
+            n: self._fresh(member_name(name, n))
+            for n in range(entry.length)
+            if n not in entry.absent
         }
         self._hyperparameters += members.values()
         return tuple(map(members.get, range(entry.length)))
 
-    def _keep(self, key: Key, location: Location) -> Symbol:
+    def keep(self, key: Key, location: Location) -> Symbol:
         name = key[1]
         if name in (STEP_KEY, MODEL_STEP_KEY, *_BUILT_IN):
             raise RuleError(f"`s.{name}` cannot be state. The step count is `s.t`.", location)
         if key not in self._previous:
             symbols = self._fresh(f"{name}_prev"), self._fresh(f"{name}_is_first")
             self._previous[key] = (*symbols, location)
+        for edit in self.edits:
+            self._editable.add(key)
+            edit.kept(key[1], *self._previous[key][:2])
         return self._previous[key][0]
 
-    def _record(self, name: str, value: Any, location: Location) -> Symbol:
+    def _record(
+        self, name: str, value: Any, location: Location, names: Names | None = None
+    ) -> Symbol:
+        value, location = self._edited(value, location, (names or self._names[0], name))
+        self._assignments.append(Assignment(name, symbol := self._fresh(name), value, location))
+        for edit in self.edits:
+            edit.recorded(name, symbol)
+        return symbol
+
+    def _edited(
+        self, value: Any, location: Location, key: Key | None = None
+    ) -> tuple[Expr, Location]:
+        """What an edit assigns for itself is seen only by those outside it."""
         value = self._expression(value, location)
-        self._assignments.append(Assignment(name, self._fresh(name), value, location))
-        return self._assignments[-1].symbol
+        for depth, edit in reversed(list(enumerate(self.edits))):
+            with self.edited_by(self.edits[:depth]):
+                changed = edit.equation(*key, value) if key else edit.expression(value)
+            if changed != value:
+                value, location = self._expression(changed, edit.location), edit.location
+        return value, location
 
     def _expression(self, value: Any, location: Location) -> Expr:
         try:
@@ -251,10 +298,19 @@ class Tracer:
             named = [self._record(name, v, location) for name, v in parts.items() if v != 0]
             result = self.weight - sympy.Add(*named)
         self._new_weight = self._record("w_next", result, location)
-        for action in self._afterwards:
-            action(self._new_weight)
+        for action, edits in self._afterwards:
+            for edit in edits:
+                edit.scope["w_next"] = self._new_weight
+            with self.edited_by(edits):
+                action(self._new_weight)
 
     def _trace(self) -> Trace:
+        if self._editable and not self._views:  # An edit may leave state that nothing reads.
+            values = (*(a.value for a in self._assignments), *self._initial.values())
+            read = set().union(*(value.free_symbols for value in values))
+            for key in self._editable:
+                if read.isdisjoint(self._previous[key][:2]):
+                    del self._previous[key]
         state, public = [], self._settle(self._previous)
         for key, (previous, is_first, location) in self._previous.items():
             if key not in self._latest and key not in self._initial:
