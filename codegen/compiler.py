@@ -62,7 +62,7 @@ def conversion(source: Encoding, target: Encoding) -> Program:
     return Program("conversion", (), stages, (), graph.names, (), ())
 
 
-def program_of(
+def variant_of(
     rule: Rule,
     /,
     *,
@@ -71,15 +71,19 @@ def program_of(
     state_format: StateFormat = "float32",
     shape: Sequence[int] = EXAMPLE_SHAPE,
     **hyperparameters: Any,
-) -> Program:
-    """The program for a rule on contiguous tensors of one dtype and shape."""
+) -> tuple[Trace, Storage]:
+    """A rule on contiguous tensors of one dtype and shape."""
     dtype = str(dtype).removeprefix("torch.")
     require_choice("dtype", dtype, list(STORED_AS))
     require_formats(state_format, weight_format)
     trace = rule.trace(shape := tuple(shape), **hyperparameters)
     known = shape_for(trace, shape)
     storage = Storage(dtype, dtype, weight_format, shape=known, order=tuple(range(len(known))))
-    return plan(trace, compacted(trace, storage, state_format, shape, (*range(len(shape)),)), STEP)
+    return trace, compacted(trace, storage, state_format, shape, tuple(range(len(shape))))
+
+
+def program_of(rule: Rule, /, **settings: Any) -> Program:
+    return plan(*variant_of(rule, **settings), STEP)
 
 
 def generate(rule: Rule, backend: str = "triton", **settings: Any) -> str:

@@ -1,6 +1,6 @@
 """A scheduled step: its stages, its state, and the layout of the tables that its kernels read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -136,6 +136,9 @@ class Program:
             return "it reduces over the whole model"
         shared = [spec.key for spec in self.state if spec.scope is Scope.MODEL]
         return f"its state `{shared[0]}` belongs to the whole model" if shared else None
+
+    def why_not_in_backward(self, inputs: Sequence[str]) -> str | None:
+        return f"each step needs `{inputs[0]}`" if inputs else self.why_not_in_parts
 
     @cached_property
     def addresses(self) -> list[Place]:

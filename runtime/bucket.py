@@ -66,6 +66,8 @@ class Bucket:
         with torch.inference_mode(False):
             self.tables = {n: torch.from_numpy(t).to(self.device) for n, t in self._host.items()}
         self._stale = {"tensors", "inputs"}
+        sent = {n: torch.from_numpy(self._host[n]) for n in ("tensors", "inputs", "blocks")}
+        self._uploads = cuda.Uploads(self.tables, sent) if self.device.type != "cpu" else None
 
         self.set_addresses(WEIGHT, [member.local.data_ptr() for member in members])
         for place, column in program.part_columns.items():
@@ -118,11 +120,9 @@ class Bucket:
         self._stale.add("inputs")
 
     def publish(self) -> None:
-        while self._stale and self.device.type != "cpu":
-            name = next(iter(self._stale))
-            used = sum(len(b.sizes) for b in self.blocks.values()) if name == "blocks" else None
-            cuda.upload(self.tables[name][:used], torch.from_numpy(self._host[name][:used]))
-            self._stale.remove(name)
+        if self._uploads:
+            self._uploads.send(self._stale, self.scratch.memory)
+            self._stale.clear()
         for column, rows, choices, tensors in self._device_inputs:
             values = torch.stack([t.detach().reshape(()).to(self.device) for t in tensors])
             self.tables["inputs"][rows, column] = values.double()[choices]

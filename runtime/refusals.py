@@ -43,7 +43,7 @@ def _has_other_ranks() -> bool:
 
 def _problem(member: Member, rule: Rule, options: Options, is_partitioned: bool) -> str | None:
     program, trace, param = member.program, member.trace, member.param
-    if options.in_backward and (reason := why_not_in_backward(rule, program)):
+    if options.in_backward and (reason := program.why_not_in_backward(rule.inputs)):
         return f"in_backward=True cannot be used, as {reason}."
     if is_partitioned and program.model_transfers:
         return (
@@ -60,7 +60,3 @@ def _problem(member: Member, rule: Rule, options: Options, is_partitioned: bool)
         ):
             return "it needs whole tensors, and FSDP1 has flattened and cut them. Use FSDP2."
     return None
-
-
-def why_not_in_backward(rule: Rule, program: Any) -> str | None:
-    return f"each step needs `{rule.inputs[0]}`" if rule.inputs else program.why_not_in_parts

@@ -225,3 +225,22 @@ def test_the_loss_comes_by_name_or_from_the_closure(backend):
             optimizer.step(**inputs)
     assert_same(snapshot(optimizer), before)
     assert "loss" not in optimizer.state_dict()["param_groups"][0]
+
+
+def test_a_call_that_needs_values_is_tried_before_any_write_and_blamed_when_it_fails():
+    def stepped(function, gradient):
+        def calling(w, g, s):
+            s.m = s.m + g
+            s.root = call(function, s.m, shape=w.shape)
+            return w - s.root
+
+        p.grad = gradient
+        optimizers.append(symstep.Optimizer([("layer", p)], rule(calling), backend="torch"))
+        optimizers[-1].step()
+
+    p, optimizers = torch.ones(2, 2, requires_grad=True), []
+    with pytest.raises(RuleError, match=r"`root`.*returns the shapes.*'layer'"):
+        stepped(lambda x: x[0] * x.sum().item(), torch.eye(2))
+    assert optimizers[0].state[p]["step"] == 0
+    with pytest.raises(RuleError, match=r"(?s)`root`.*positive-definite.*partly done.*'layer'"):
+        stepped(torch.linalg.cholesky, -torch.eye(2))

@@ -1,7 +1,9 @@
 import copy
 import json
 import signal
+import types
 
+import numpy
 import pytest
 import torch
 from support import ROOT, assert_close, assert_same, parameters, python, run, through_file
@@ -185,3 +187,54 @@ def test_a_run_killed_while_saving_resumes_exactly(tmp_path):
     assert python("-c", RUN, "cut", "", cwd=tmp_path).stdout == whole.stdout
     first, second = (torch.load(tmp_path / name / "run_iter_10.pt") for name in ("whole", "cut"))
     assert_same(first["model"], second["model"])
+
+
+def solve(tmp_path, settings, model=None, **options):
+    """Each pass has the gradient 1, on a weight that starts at 0."""
+    text = f'{settings} snapshot_prefix: "{tmp_path}/run" solver_mode: CPU'
+    model = model or torch.nn.ParameterDict({"w": torch.zeros(1)})
+    solver = caffe.Solver(model.parameters(), caffe.parse_solver(text), backend="torch")
+    solver.solve(
+        model, lambda n: sum(p.sum() for p in model.parameters()), progress=False, **options
+    )
+    return next(model.parameters()).sum().item()
+
+
+FIXED = 'base_lr: 1 lr_policy: "fixed"'
+
+
+@pytest.mark.parametrize(
+    ("edited", "expected"),
+    [
+        ('base_lr: 0.25 lr_policy: "fixed"', -2.5),
+        (f"{FIXED} iter_size: 4", -4),
+        ('base_lr: 1 lr_policy: "multistep" stepvalue: 2 gamma: 0.5', -3),
+    ],
+)
+def test_a_resumed_run_follows_the_edited_file(edited, expected, tmp_path):
+    solve(tmp_path, f"{FIXED} max_iter: 2")
+    assert solve(tmp_path, f"{edited} max_iter: 4", resume=True) == expected
+
+
+def test_resuming_takes_the_last_runs_snapshot_and_not_an_older_longer_ones(tmp_path):
+    solve(tmp_path, f"{FIXED} max_iter: 9")
+    solve(tmp_path, 'base_lr: 0.5 lr_policy: "fixed" max_iter: 2')
+    assert solve(tmp_path, f"{FIXED} max_iter: 3", resume=True) == -2
+
+
+def test_snapshots_that_could_not_be_resumed_are_refused_before_anything_changes(tmp_path):
+    odd = types.SimpleNamespace(state_dict=lambda: {"order": numpy.arange(3)})
+    with pytest.raises(ValueError, match="could not restore 'data'"):
+        solve(tmp_path, f"{FIXED} max_iter: 2", saved={"data": odd})
+    solve(tmp_path, f"{FIXED} max_iter: 2")
+    other = torch.nn.ParameterDict({"v": torch.zeros(1)})
+    with pytest.raises(ValueError, match="not a snapshot of this model: `v`"):
+        solve(tmp_path, f"{FIXED} max_iter: 3", other, resume=True)
+
+
+def test_a_frozen_layer_stays_frozen_through_tests():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1).eval())
+    text = f"{FIXED} max_iter: 2 test_iter: 1 test_interval: 1 snapshot_after_train: false"
+    solver = caffe.Solver(model.parameters(), caffe.parse_solver(text), backend="torch")
+    solver.solve(model, lambda n: model(torch.ones(2, 1)).sum(), lambda n: 0, progress=False)
+    assert [layer.training for layer in model] == [True, False]

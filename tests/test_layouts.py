@@ -76,7 +76,7 @@ def overlapping():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: [torch.zeros(3, dtype=torch.complex64, requires_grad=True)], "complex64"),
+        (lambda: [torch.zeros(3, dtype=torch.float8_e5m2, requires_grad=True)], "float8"),
         (lambda: [torch.eye(3).to_sparse().requires_grad_()], "sparse"),
         (lambda: [torch.zeros(4, 4)[:, :2].requires_grad_()], "gaps"),
         (lambda: [torch.zeros(1).expand(3).requires_grad_()], "gaps or overlaps"),

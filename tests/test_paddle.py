@@ -116,3 +116,21 @@ def test_the_average_checkpoints_copies_and_follows_new_groups():
     with average.apply(), loaded.apply(), copied.apply():
         assert_same([params_of(second), params_of(third)], [params_of(first)] * 2)
         assert_close([params_of(first)[-1]], [last + 0.05 * params_of(first)[-1].grad])
+
+
+def test_the_average_covers_frozen_parameters_and_resumes_with_added_groups():
+    def build():
+        p = torch.zeros(1)
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+        average = paddle.ModelAverage(optimizer, 1.0, backend="torch")
+        optimizer.add_param_group({"params": [p]})
+        return p, optimizer, average
+
+    p, optimizer, average = build()
+    for step in range(10):
+        p.grad = torch.ones(1) if step >= 3 else None
+        optimizer.step()
+    p, _, resumed = build()
+    resumed.load_state_dict(average.state_dict())
+    with resumed.apply():
+        assert p.item() == pytest.approx(-2.8)

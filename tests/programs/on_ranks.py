@@ -222,7 +222,9 @@ def one_ranks_nan_stops_all_and_partial_gradients_are_summed():
     optimizer.step()
     p.grad = DTensor.from_local(torch.ones(7), mesh, [Partial()])
     optimizer.step()
-    assert_same([whole(p), optimizer.state[p]["step"].item()], [torch.full((7,), -1.0 * RANKS), 1.0])
+    assert_same(
+        [whole(p), optimizer.state[p]["step"].item()], [torch.full((7,), -1.0 * RANKS), 1.0]
+    )
 
 
 CHECKPOINTED = {
