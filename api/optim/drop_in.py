@@ -1,6 +1,7 @@
 """Replacements for `torch.optim`'s classes. Signatures and validation are taken from torch."""
 
 import inspect
+from contextlib import nullcontext
 from inspect import Parameter
 from typing import Any, ClassVar
 
@@ -11,6 +12,8 @@ from symstep import rules
 from symstep.codegen.lowering import FLAG_SUFFIX
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
+from symstep.runtime import live
+from symstep.runtime.differentiable import step_differentiably
 
 from .face import Face
 
@@ -29,11 +32,19 @@ class DropIn(Face):
     def _build(self, params: ParamsT, values: dict[str, Any], shared: dict[str, Any]) -> None:
         hints = {name: values.pop(name) for name in _IMPLEMENTATION_HINTS if name in values}
         defaults = self.twin([torch.zeros(1, 1, device="cpu")], **values).defaults | hints
-        if defaults.get("differentiable"):
-            raise ValueError("differentiable=True is not supported: the kernels work in place.")
         self._twin_keywords = list(defaults)
-        super()._build(params, defaults, shared)
+        with live.quietly() if defaults.get("differentiable") else nullcontext():
+            super()._build(params, defaults, shared)
         self._wait_for_first_step()
+
+    def _step(self, inputs: dict[str, Any], loss: Any) -> None:
+        # As in torch, the constructor's choice holds for all groups.
+        if not self.defaults.get("differentiable"):
+            return super()._step(inputs, loss)
+        if inputs:
+            raise TypeError(f"step() takes no inputs, but got {list(inputs)}.")
+        self._complete_groups()
+        return step_differentiably(self)
 
     def state_dict(self) -> dict[str, Any]:
         state_dict = super().state_dict()

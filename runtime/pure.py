@@ -1,0 +1,140 @@
+"""Step whole tensors by generated functions of plain torch, changing none of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from symstep.codegen import model_wide, whole_tensors
+from symstep.codegen.compiler import STEP, plan
+from symstep.codegen.ir import Scope
+from symstep.codegen.lowering import Dataflow, Step, Task, lower
+from symstep.codegen.spelling import Purpose
+from symstep.codegen.storage import Storage
+from symstep.rules.language import Trace
+from symstep.rules.language.hyperparameters import Input, Keyword
+
+from . import finite, plain_library
+from .plain_library import Slot, completed, scalar, stored, together, widened
+
+Watch = Callable[[int, Any], None]
+"""Is shown the serial and the value of each operation."""
+
+
+class Job(NamedTuple):
+    """One parameter's part in a step."""
+
+    trace: Trace
+    weight: Tensor
+    gradient: Tensor | None
+    state: Mapping[str, Any]
+    numbers: Sequence[Any]
+    """For `trace.hyperparameters`."""
+    noise_key: int
+    wide_state: frozenset[str] = frozenset()
+
+    @property
+    def is_active(self) -> bool:
+        return self.gradient is not None and self.weight.numel() > 0
+
+    @property
+    def storage(self) -> Storage:
+        dtype = "float64" if self.weight.dtype == torch.float64 else "float32"
+        return whole_tensors.storage_for(self.trace, self.weight.shape, dtype, self.wide_state)
+
+    @property
+    def layout(self) -> dict[str, Slot]:
+        specs = plan(self.trace, self.storage, STEP).state
+        shape = tuple(self.weight.shape)
+        return {
+            spec.key: Slot(
+                spec.domain.shape_for(shape) if spec.domain.is_array else None,
+                whole_tensors.start_of(spec),
+            )
+            for spec in specs
+        }
+
+    @property
+    def model_wide(self) -> list[str]:
+        specs = plan(self.trace, self.storage, STEP).state
+        return [spec.key for spec in specs if spec.scope is Scope.MODEL]
+
+    def full_state(self) -> dict[str, Any]:
+        layout, device = self.layout, self.weight.device
+        state = completed(self.state, layout, widened(self.weight))
+        return state | {key: state[key].to(device) for key in layout}
+
+
+class Compiled(NamedTuple):
+    function: Callable[..., Any]
+    dataflow: Dataflow
+    body: whole_tensors.Body
+
+
+class Result(NamedTuple):
+    weight: Tensor
+    state: dict[str, Any]
+
+
+def with_inputs(numbers: Sequence[Any], inputs: Mapping[str, Any]) -> list[Any]:
+    """Put in what a step was given. An input that a view cannot read may be absent."""
+    return [
+        Keyword(x.name).read_number(inputs.get(x.name, 0.0)) if isinstance(x, Input) else x
+        for x in numbers
+    ]
+
+
+@lru_cache(maxsize=512)
+def compiled(trace: Trace, storage: Storage, task: Task, purpose: Purpose) -> Compiled:
+    dataflow = lower(trace, storage, task)
+    callees = {f"_callee_{n}": c.function for n, c in enumerate(dataflow.graph.callees)}
+    body = whole_tensors.write(trace, dataflow, purpose, whole_tensors.Outside(list(callees)))
+    names = ["w", "g", "state", whole_tensors.NOISE_KEY, "watch"]
+    names += whole_tensors.parameter_names(trace)
+    source = "\n    ".join([f"def _step({', '.join(names)}):", *body.lines])
+    scope: dict[str, Any] = vars(plain_library) | callees | {"finite": finite, "call": finite.call}
+    exec(compile(source, "<symstep plain torch>", "exec"), scope)
+    return Compiled(scope["_step"], dataflow, body)
+
+
+def compile_all(jobs: Sequence[Job], purpose: Purpose, task: Task = STEP) -> list[Compiled]:
+    """A step's functions also take part in the model reductions of the other variants."""
+    tasks = dict.fromkeys((job.trace for job in jobs), task)
+    if task == STEP:
+        programs = {job.trace: plan(job.trace, job.storage, STEP) for job in jobs}
+        tasks = {trace: Step(owed) for trace, owed in model_wide.contributions(programs).items()}
+    return [compiled(job.trace, job.storage, tasks[job.trace], purpose) for job in jobs]
+
+
+def run(
+    jobs: Sequence[Job], purpose: Purpose, task: Task = STEP, watches: Sequence[Watch] = ()
+) -> list[Result]:
+    """A job with no gradient keeps its weight and state, apart from what is model-wide."""
+    states = [job.full_state() for job in jobs]
+    functions = compile_all(jobs, purpose, task)
+    active = [n for n, job in enumerate(jobs) if job.is_active]
+
+    def start(n: int) -> Any:
+        job = jobs[n]
+        assert job.gradient is not None
+        w = widened(job.weight)
+        key, *numbers = (scalar(x).to(w.device) for x in (job.noise_key, *job.numbers))
+        watch = watches[n] if watches else None
+        return functions[n].function(w, job.gradient.to(w.dtype), states[n], key, watch, *numbers)
+
+    weights = [job.weight for job in jobs]
+    devices = {jobs[n].weight.device.type for n in active}
+    with torch.autocast(min(devices - {"cpu", "meta"}, default="cpu"), enabled=False):
+        new_weights = together([start(n) for n in active])
+    for n, new in zip(active, new_weights, strict=True):
+        old = jobs[n].weight
+        weights[n] = (new if new.shape == old.shape else new.expand(old.shape).clone()).to(old)
+        states[n] = stored(states[n], jobs[n].layout, widened(old))
+    for name, n in {jobs[n].trace.name: n for n in active}.items():
+        resting = (
+            s for j, s in zip(jobs, states, strict=True) if j.trace.name == name and not j.is_active
+        )
+        plain_library.share(jobs[n].model_wide, states[n], resting)
+    return list(map(Result, weights, states))
