@@ -1,0 +1,1 @@
+"""The parts that an exported file is made of."""
