@@ -89,7 +89,11 @@ def prodigy(
     d0: NonNegative = 1e-6,
     d_coef: NonNegative = 1.0,
 ) -> Descent:
-    """Adam that finds its own rate (Mishchenko and Defazio, 2023). Matches prodigyopt.Prodigy."""
+    """Adam that finds its own rate (Mishchenko and Defazio, 2023). Matches prodigyopt.Prodigy.
+
+    Its second moment holds `(d * g)**2`, which underflows for gradients near 1e-15 while `d` is
+    small. `eps` is then far larger than its root, so the step does not suffer.
+    """
     s.init(d=d0, p0=w)
     d, beta3 = s.d, sqrt(betas[1])
     s.gain = d / d0 * d * lr

@@ -1,0 +1,199 @@
+"""Find the equation that would first give NaN or infinity, before a step is taken."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from symstep.codegen.ir import WEIGHT, DType, Kind, Node, Op, Place
+from symstep.codegen.spelling import Purpose
+from symstep.rules.language import Trace
+from symstep.rules.language.errors import Location
+
+from . import live, pure
+from .members import Member
+
+_ELEMENTWISE = set(Op) - {Op.REDUCE, Op.EXCHANGE, Op.MATRIX}
+_OPERATIONS = {
+    Op.DIV: "a division",
+    Op.MUL: "a product",
+    Op.ADD: "a sum",
+    Op.SUB: "a difference",
+    Op.REDUCE: "a reduction",
+    Op.EXCHANGE: "a reduction over the model",
+    Op.MATRIX: "a matrix function",
+    Op.BROADCAST: "rounding a scalar to the elements' type",
+}
+
+
+class Fault(NamedTuple):
+    """`equation` is None if the fault came in with the weight, the gradient or the state."""
+
+    parameter: str
+    rule: str
+    location: Location | None
+    equation: str | None
+    problem: str
+
+    def __str__(self) -> str:
+        if self.equation is None:
+            return f"For {self.parameter}, {self.problem}."
+        place = f"{self.location}, rule {self.rule!r}"
+        return f"{place}: for {self.parameter}, `{self.equation}` {self.problem}."
+
+
+class NonFiniteError(FloatingPointError):
+    """A step would store NaN or infinity. `fault` says where it arises."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+
+def require_finite_step(optimizer: Any, inputs: Mapping[str, Any]) -> None:
+    """Raise `NonFiniteError` if the next step would store NaN or infinity. Nothing is written."""
+    if fault := first_fault(optimizer, inputs):
+        raise NonFiniteError(fault)
+
+
+@torch.no_grad()
+def first_fault(optimizer: Any, inputs: Mapping[str, Any]) -> Fault | None:
+    """Take the step in plain torch, and if it ends badly, again while watching each operation."""
+    found = live.jobs_of(optimizer, inputs)
+    jobs, visited = list(found.values()), [_visited(optimizer, member) for member in found]
+    try:
+        results = pure.run(jobs, Purpose.READING)
+    except RuntimeError:  # A decomposition raises on NaN.
+        if fault := next(_bad_inputs(found), None):
+            return fault
+        raise
+    spoilt = [dict(_spoilt(*parts)) for parts in zip(jobs, results, visited, strict=True)]
+    if not any(spoilt):
+        return None
+    seen: list[dict[int, Tensor]] = [{} for _ in jobs]
+    pure.run(jobs, Purpose.WATCHING, watches=[_watch(masks) for masks in seen])
+    functions, suspects = pure.compile_all(jobs, Purpose.WATCHING), []
+    for n, function in enumerate(functions):
+        masks = spoilt[n].items()
+        roots = {function.body.results[p]: mask for p, mask in masks if p in function.body.results}
+        # Another parameter may be the one that spoils a model reduction, and come out well itself.
+        roots |= {
+            x: seen[n][x.serial]
+            for x in function.body.operands
+            if x.op is Op.EXCHANGE and x.serial in seen[n]
+        }
+        if origin := _origin(function.body.operands, roots, seen[n]):
+            suspects.append(
+                (origin.op is not Op.LOAD, origin.op is Op.EXCHANGE, origin.serial, n, origin)
+            )
+    members = list(found)
+    if not suspects:  # Only the rounding to the weight's own type is left.
+        n = next(n for n, places in enumerate(spoilt) if places)
+        trace, problem = jobs[n].trace, f"leaves the range of {jobs[n].weight.dtype}"
+        return Fault(
+            members[n].label(), trace.name, *place_of(trace, trace.new_weight.name), problem
+        )
+    *_, n, origin = min(suspects, key=lambda suspect: suspect[:4])
+    return _fault(members[n].label(), jobs[n].trace, origin)
+
+
+def place_of(trace: Trace, name: str) -> tuple[Location, str]:
+    """The line and the text of the equation for a symbol or a state of this name."""
+    finals = {variable.name: variable.final.name for variable in trace.state}
+    for wanted in (name, finals.get(name)):
+        for a in trace.assignments:
+            if a.symbol.name == wanted:
+                return a.location, f"{a.symbol} = {a.value}"
+    return trace.location, name
+
+
+def _bad_inputs(jobs: Mapping[Member, pure.Job]) -> Iterator[Fault]:
+    for member, job in jobs.items():
+        for kind, value in ((Kind.GRADIENT, job.gradient), (Kind.WEIGHT, job.weight)):
+            if value is not None and not value.isfinite().all():
+                yield _came_in(member.label(), job.trace, Place(kind))
+
+
+def _came_in(parameter: str, trace: Trace, place: Place) -> Fault:
+    what = f"the state `{place.key}`" if place.key else f"the {place.kind}"
+    return Fault(parameter, trace.name, None, None, f"{what} is not finite before the step")
+
+
+def _visited(optimizer: Any, member: Member) -> Tensor | bool:
+    """A lazy step leaves alone the rows that a sparse gradient does not list."""
+    param = member.param
+    if not (member.storage.sparse_dims and optimizer.param_groups[member.group]["lazy"]):
+        return True
+    mask = torch.zeros_like(param, dtype=torch.bool)
+    if param.grad is not None:
+        mask[tuple(param.grad._indices())] = True
+    return mask
+
+
+def _spoilt(job: pure.Job, result: pure.Result, visited: Any) -> Iterator[tuple[Place, Tensor]]:
+    """Where the step stores what is not finite. State may keep an infinity that it starts at."""
+    if not job.is_active:
+        return
+    masks = {WEIGHT: ~result.weight.isfinite()}
+    for key, (shape, start) in job.layout.items():
+        value = result.state[key]
+        kind = Kind.SCALAR if shape is None else Kind.BUFFER
+        masks[Place(kind, key)] = ~value.isfinite() & (value != start)
+    for place, mask in masks.items():
+        mask = mask & visited if mask.shape == job.weight.shape else mask
+        if mask.any():
+            yield place, mask
+
+
+def _watch(masks: dict[int, Tensor]) -> pure.Watch:
+    """Keep each condition, and where each number is not finite."""
+
+    def watch(serial: int, value: Any) -> None:
+        if isinstance(value, list):
+            value = torch.cat([x.flatten() for x in value]).sum()
+        if isinstance(value, Tensor) and value.dtype is torch.bool:
+            masks[serial] = value
+        elif isinstance(value, Tensor) and (bad := ~value.isfinite()).any():
+            masks[serial] = bad
+
+    return watch
+
+
+def _origin(
+    operands: Mapping[Node, Sequence[Node]], roots: dict[Node, Tensor], seen: dict[int, Tensor]
+) -> Node | None:
+    """Follow bad elements back, through only those arms of a `where` that were taken."""
+    wanted, origins = dict(roots), []
+    for node in reversed(list(operands)):
+        if node not in wanted or node.dtype is DType.BOOL or node.serial not in seen:
+            continue
+        mask = _fitted(wanted[node], seen[node.serial]) & seen[node.serial]
+        is_hyperparameter = node.op is Op.LOAD and node.attribute.kind is Kind.HYPERPARAMETER
+        if not mask.any() or is_hyperparameter:  # An infinite limit is no fault in itself.
+            continue
+        origins.append(node)
+        args = operands[node]
+        shares = [mask if node.op in _ELEMENTWISE else mask.any()] * len(args)
+        if node.op is Op.WHERE and len(args) == 3 and args[0].dtype is DType.BOOL:
+            shares[1:] = mask & seen[args[0].serial], mask & ~seen[args[0].serial]
+        for arg, share in zip(args, shares, strict=True):
+            if arg.serial in seen:
+                wanted[arg] = _fitted(share, seen[arg.serial]) | wanted.get(arg, False)
+    return min(origins, key=lambda node: (node.op is not Op.LOAD, node.serial), default=None)
+
+
+def _fitted(mask: Tensor, like: Tensor) -> Tensor:
+    """Whether any element of a mask falls on each element of a tensor that was broadcast."""
+    try:
+        return torch.broadcast_tensors(mask, like)[0].int().sum_to_size(like.shape) > 0
+    except RuntimeError:
+        return mask.any().expand(like.shape)
+
+
+def _fault(parameter: str, trace: Trace, origin: Node) -> Fault:
+    if origin.op is Op.LOAD:
+        return _came_in(parameter, trace, origin.attribute)
+    operation = origin.attribute if origin.op is Op.CALL else _OPERATIONS.get(origin.op)
+    problem = "gives NaN or infinity" + (f", first in {operation}" if operation else "")
+    return Fault(parameter, trace.name, *place_of(trace, origin.owner), problem)
