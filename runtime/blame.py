@@ -69,33 +69,37 @@ def first_fault(optimizer: Any, inputs: Mapping[str, Any]) -> Fault | None:
             return fault
         raise
     spoilt = [dict(_spoilt(*parts)) for parts in zip(jobs, results, visited, strict=True)]
-    if not any(spoilt):
-        return None
+    return _blame(found, spoilt) if any(spoilt) else None
+
+
+def _blame(found: Mapping[Member, pure.Job], spoilt: Sequence[dict[Place, Tensor]]) -> Fault:
+    jobs, labels = list(found.values()), [member.label for member in found]
     seen: list[dict[int, Tensor]] = [{} for _ in jobs]
     pure.run(jobs, Purpose.WATCHING, watches=[_watch(masks) for masks in seen])
-    functions, suspects = pure.compile_all(jobs, Purpose.WATCHING), []
-    for n, function in enumerate(functions):
-        masks = spoilt[n].items()
-        roots = {function.body.results[p]: mask for p, mask in masks if p in function.body.results}
-        # Another parameter may be the one that spoils a model reduction, and come out well itself.
-        roots |= {
-            x: seen[n][x.serial]
-            for x in function.body.operands
-            if x.op is Op.EXCHANGE and x.serial in seen[n]
-        }
-        if origin := _origin(function.body.operands, roots, seen[n]):
-            suspects.append(
-                (origin.op is not Op.LOAD, origin.op is Op.EXCHANGE, origin.serial, n, origin)
-            )
-    members = list(found)
-    if not suspects:  # Only the rounding to the weight's own type is left.
-        n = next(n for n, places in enumerate(spoilt) if places)
-        trace, problem = jobs[n].trace, f"leaves the range of {jobs[n].weight.dtype}"
-        return Fault(
-            members[n].label(), trace.name, *place_of(trace, trace.new_weight.name), problem
-        )
-    *_, n, origin = min(suspects, key=lambda suspect: suspect[:4])
-    return _fault(members[n].label(), jobs[n].trace, origin)
+    bodies = [function.body for function in pure.compile_all(jobs, Purpose.WATCHING)]
+    origins = {}
+    for n, (body, masks) in enumerate(zip(bodies, seen, strict=True)):
+        roots = {body.results[p]: mask for p, mask in spoilt[n].items() if p in body.results}
+        # A parameter may spoil a model reduction, and come out well itself.
+        exchanges = (x for x in body.operands if x.op is Op.EXCHANGE and x.serial in masks)
+        if origin := _origin(body.operands, roots | {x: masks[x.serial] for x in exchanges}, masks):
+            origins[n] = origin
+    if origins:
+        n = min(origins, key=lambda n: _precedence(origins[n]))
+        return _fault(labels[n](), jobs[n].trace, origins[n])
+    # No operation is at fault: a value is left as it was, stored as it was given, or rounded.
+    n, place = next((n, place) for n, places in enumerate(spoilt) for place in places)
+    trace = jobs[n].trace
+    if place not in bodies[n].results:
+        return _came_in(labels[n](), trace, place)
+    problem = f"leaves the range of {jobs[n].weight.dtype}" if place == WEIGHT else "is not finite"
+    where = place_of(trace, place.key or trace.new_weight.name)
+    return Fault(labels[n](), trace.name, *where, problem)
+
+
+def _precedence(origin: Node) -> tuple[bool, bool, int]:
+    """What came in bad is first. A model reduction is last, as it may pass on another's fault."""
+    return origin.op is not Op.LOAD, origin.op is Op.EXCHANGE, origin.serial
 
 
 def place_of(trace: Trace, name: str) -> tuple[Location, str]:

@@ -166,6 +166,13 @@ def test_a_bad_input_is_traced_to_its_own_parameter(rule, culprit):
     assert f"parameter 1 of group 0, the {culprit} is not finite" in str(blame_for(optimizer))
 
 
+def test_a_bad_weight_is_named_even_if_the_rule_leaves_it_alone():
+    param = torch.tensor([torch.nan])
+    param.grad = torch.ones(1)
+    optimizer = symstep.Optimizer([param], symstep.rule(lambda w, g, s: w), backend="torch")
+    assert "the weight is not finite" in str(blame_for(optimizer))
+
+
 def test_a_half_weight_that_would_overflow_is_blamed():
     param = torch.full((2,), 60000.0, dtype=torch.float16)
     param.grad = -param
