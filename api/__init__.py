@@ -42,7 +42,15 @@ from symstep.rules.language import (
 if TYPE_CHECKING:
     from symstep import caffe as caffe
     from symstep import optim, paddle
+    from symstep.runtime.functional import functional
     from symstep.runtime.optimizer import Optimizer
+    from symstep.runtime.unflatten import unflatten
+    from symstep.workbench.algorithm import latex
+    from symstep.workbench.checks import check
+    from symstep.workbench.comparison import compare
+    from symstep.workbench.difference import difference
+    from symstep.workbench.explanation import explain
+    from symstep.workbench.exporting import export
 
 __all__ = [
     "Decay",
@@ -57,10 +65,17 @@ __all__ = [
     "amax",
     "amin",
     "call",
+    "check",
+    "compare",
     "descend",
+    "difference",
+    "explain",
+    "export",
     "first",
+    "functional",
     "generate",
     "isfinite",
+    "latex",
     "machine_epsilon",
     "matmul",
     "mean",
@@ -79,6 +94,7 @@ __all__ = [
     "step_input",
     "total",
     "transpose",
+    "unflatten",
     "uniform",
     "where",
 ]

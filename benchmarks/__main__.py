@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import report, steps, waits
-from .peers import CONTESTS, absent_libraries
+from .peers import CONTESTS, MATRIX, absent_libraries
 from .workloads import WORKLOADS
 
 
@@ -22,8 +22,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--out", type=Path, required=True, help="the folder for results.json and results.md")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    add("--rules", nargs="+", choices=CONTESTS, default=list(CONTESTS))
+    add("--rules", nargs="*", choices=CONTESTS, default=list(MATRIX))
     usual = [name for name in WORKLOADS if name not in ("1b", "smoke")]
     add("--workloads", nargs="+", choices=WORKLOADS, default=usual)
     add(
@@ -67,10 +66,7 @@ def main() -> None:
             and (device == "cuda" or not peer.gpu_only)
             and (workload in options.compile_on or not peer.is_compiled)
         ]
-        dtype = getattr(torch, options.dtype)
-        cell = steps.measure(
-            CONTESTS[rule], WORKLOADS[workload], peers, device, dtype, options.seconds
-        )
+        cell = steps.measure(CONTESTS[rule], WORKLOADS[workload], peers, device, options.seconds)
         results["cells"].append({"rule": rule, "workload": workload} | cell)
         print(report.row(results["cells"][-1]), flush=True)
         report.write(results, options.out)

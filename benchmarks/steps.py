@@ -21,10 +21,10 @@ def measure(
     workload: Workload,
     peers: Sequence[Candidate],
     device: str,
-    dtype: torch.dtype,
     budget: float,
 ) -> dict[str, Any]:
     torch.manual_seed(0)
+    dtype, workload = contest.dtype, workload.matrices() if contest.needs_matrices else workload
     start, gradients = (workload.tensors(device, dtype, scale) for scale in (0.02, 1e-3))
     params = [tensor.clone().requires_grad_() for tensor in start]
 
@@ -59,8 +59,8 @@ def measure(
                 raise AssertionError(f"symstep and {peer.label} take different steps")
             checked.append(peer.label)
 
-    actions = dict(steps)
-    if workload.numel >= LARGE:
+    actions = steps | {other.label: first_step(other)[0] for other in contest.references}
+    if workload.numel >= LARGE and not contest.needs_matrices:
         source, target = (torch.ones(ROOF_BYTES // 4, device=device) for _ in range(2))
         actions["roof"] = lambda: target.copy_(source) if device == "cuda" else source.mul_(1.0001)
     timings = interleaved(actions, device, budget, fresh_gradients)
@@ -69,13 +69,13 @@ def measure(
         least = _bytes_moved(ours) / (2 * ROOF_BYTES) * roof.median
         result["share_of_roof"] = least / timings["symstep"].median
     result["milliseconds"] = {label: timing._asdict() for label, timing in timings.items()}
-    if rivals := {label: t.median for label, t in timings.items() if label != "symstep"}:
+    if rivals := {label: timings[label].median for label in steps if label != "symstep"}:
         result["fastest_peer"] = min(rivals, key=rivals.__getitem__)
         result["speedup"] = min(rivals.values()) / timings["symstep"].median
     return result
 
 
-def _bytes_moved(step: Any) -> int:
+def _bytes_moved(step: Any) -> float:
     return sum(
         bucket.program.bytes_per_element * member.param.numel()
         for bucket in step.__self__._engine.plans[STEP].buckets

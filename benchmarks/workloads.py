@@ -25,6 +25,11 @@ class Workload:
             return [t.contiguous(memory_format=layout) if t.ndim == 4 else t for t in tensors]
         return tensors
 
+    def matrices(self) -> "Workload":
+        """What torch's Muon takes: no vectors, and filters as matrices."""
+        shapes: list[Shape] = [(s[0], prod(s[1:])) for s in self.shapes if len(s) > 1]
+        return Workload(shapes, tensors_per_group=self.tensors_per_group and 1)
+
     def groups(self, params: list[torch.Tensor]) -> list[dict]:
         size = self.tensors_per_group or len(params)
         return [{"params": params[at : at + size]} for at in range(0, len(params), size)]

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import prod
 
 from .grids import FLAT, Grid
 from .ir import DType
+from .program import Stage
 
 
 @dataclass(frozen=True)
@@ -99,3 +101,10 @@ IR = Dialect(
 )
 
 DIALECTS = {dialect.name: dialect for dialect in (TRITON, NUMBA, TORCH, IR)}
+
+
+def warps_for(stage: Stage, warp_size: int) -> int:
+    """A tensor stage reads and then rewrites scalars, which is free of races only in one warp."""
+    elements = prod(TRITON.tile(stage.grid)) if stage.grid else 0
+    for_a_thread = max(8, 16 // stage.narrowest)  # At least one 16-byte access to each array.
+    return max(1, elements // for_a_thread // warp_size)

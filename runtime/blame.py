@@ -127,11 +127,11 @@ def _came_in(parameter: str, trace: Trace, place: Place) -> Fault:
 def _visited(optimizer: Any, member: Member) -> Tensor | bool:
     """A lazy step leaves alone the rows that a sparse gradient does not list."""
     param = member.param
-    if not (member.storage.sparse_dims and optimizer.param_groups[member.group]["lazy"]):
+    grad = param.grad
+    if grad is None or not (grad.is_sparse and optimizer.param_groups[member.group]["lazy"]):
         return True
     mask = torch.zeros_like(param, dtype=torch.bool)
-    if param.grad is not None:
-        mask[tuple(param.grad._indices())] = True
+    mask[tuple(grad._indices())] = True
     return mask
 
 

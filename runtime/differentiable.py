@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from symstep.codegen.encodings import RESIDUALS
 from symstep.codegen.spelling import Purpose
 
 from . import live, pure
@@ -12,6 +13,9 @@ from . import live, pure
 @torch.enable_grad()
 def step_differentiably(optimizer: Any) -> None:
     """The parameters change in place. The state is replaced, since the graph needs the old one."""
+    for name in ("in_backward", "offload", "skip_nonfinite"):
+        if getattr(optimizer._engine.options, name):
+            raise ValueError(f"differentiable=True cannot be combined with {name}=True.")
     jobs = live.jobs_of(optimizer, {})
     for member, job in jobs.items():
         if job.gradient is None:
@@ -21,10 +25,13 @@ def step_differentiably(optimizer: Any) -> None:
                 f"With differentiable=True, {member.label()} cannot be a leaf that requires a "
                 "gradient, as autograd would not record its change. Step `p.clone()` instead."
             )
-        if member.storage.sparse_dims:
-            raise ValueError(f"With differentiable=True, {member.label()} needs a dense gradient.")
-        if optimizer.param_groups[member.group]["state_format"] != "float32":
-            raise ValueError('With differentiable=True, `state_format` must be "float32".')
+        if member.param.grad.is_sparse or member.home.kind:  # type: ignore[union-attr]
+            raise ValueError(
+                f"With differentiable=True, {member.label()} must be plain and real, with a dense "
+                "gradient."
+            )
+        if member.storage.encodings or member.storage.weight_format in RESIDUALS:
+            raise ValueError("differentiable=True cannot be combined with a compact format.")
         # The graph keeps copies, as the weight is about to change and the gradient may be zeroed.
         jobs[member] = job._replace(weight=job.weight.clone(), gradient=job.gradient.clone())
     results = pure.run(list(jobs.values()), Purpose.DIFFERENTIATING)

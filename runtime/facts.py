@@ -1,13 +1,13 @@
 """What the host tells a kernel about each tensor."""
 
 import math
-import zlib
 
 from symstep.codegen.ir import Fact
 from symstep.rules.language import RuleError
 
 from . import layout
 from .members import Member, index_dims
+from .plain_library import seed_of
 
 
 def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
@@ -26,7 +26,7 @@ def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
             with member.blamed():
                 raise RuleError(f"`size` asks for axis {argument}. Branch on `w.ndim` first.")
         case Fact.NOISE_KEY:
-            return zlib.crc32(f"{seed} {member.position}".encode()) - 2**31
+            return seed_of(seed, member.position)
     dims = index_dims(member.home)
     _, stride, logical_stride = dims[argument]
     if fact is Fact.INVERSE_STRIDE:

@@ -60,7 +60,7 @@ class ComplexHome(Home):
 
     @staticmethod
     def local_gradients(grads: list[Any], homes: list[Any]) -> list[Any]:
-        return [g if g is None else _as_real(g.to_dense()) for g in grads]
+        return [g if g is None else as_real(g.to_dense()) for g in grads]
 
     def whole_shape(self, state: Tensor) -> Shape:
         return (*state.shape, 2) if state.is_complex() else tuple(state.shape)
@@ -73,10 +73,10 @@ class ComplexHome(Home):
         return torch.view_as_complex(local) if is_pairs and shape == self.shape else local
 
     def localise(self, state: Tensor, axes: Axes) -> Tensor:
-        return _as_real(state)
+        return as_real(state)
 
 
-def _as_real(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -7,14 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from .members import Member, members_of
+from . import layout
+from .homes import as_real, is_dtensor
+from .members import Member
 from .plain_library import seed_of
 from .pure import Job, with_inputs
+from .state import in_float32
 
 
-def values_of(optimizer: Any, param: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """A parameter's weight and state as plain values, whatever format they are stored in."""
-    return param, dict(optimizer.state.get(param, {}))
+def _whole(value: Any) -> Any:
+    """As one plain tensor of reals, whichever home it has."""
+    value = value.full_tensor() if is_dtensor(value) else value
+    return as_real(value) if isinstance(value, Tensor) else value
 
 
 @contextmanager
@@ -32,12 +36,13 @@ def jobs_of(optimizer: Any, inputs: Mapping[str, Any]) -> dict[Member, Job]:
     numbers = [with_inputs(rules[g["rule"]].bind(g).numbers, inputs) for g in groups]
     jobs = {}
     with quietly():
-        for member in members_of(groups, rules, optimizer.state):
-            weight, state = values_of(optimizer, member.param)
-            grad = member.param.grad
-            if grad is not None:
-                member.takes(grad)
-                grad = grad.to_dense() if grad.is_sparse else grad
+        for member in optimizer._engine.members(optimizer):
+            param, state = member.param, optimizer.state.get(member.param, {})
+            state = in_float32(member, state) if member.storage.encodings else state
+            weight, state = _whole(param), {key: _whole(value) for key, value in state.items()}
+            if (grad := param.grad) is not None:
+                grad = _whole(grad.to_dense() if grad.is_sparse else grad)
+                layout.check_gradient(grad, weight, member.label)
             key = seed_of(groups[member.group]["seed"], member.position)
             wide = member.storage.wide_state
             jobs[member] = Job(member.trace, weight, grad, state, numbers[member.group], key, wide)

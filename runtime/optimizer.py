@@ -236,6 +236,10 @@ class Optimizer(torch.optim.Optimizer):
         self._complete_groups()
         if self._backward:
             self._finish_backward(self._backward)
+        if self._engine.options.debug:
+            from .blame import require_finite_step
+
+            require_finite_step(self, inputs)
         self._engine.step(self, inputs)
         if self._backward:
             self.zero_grad()

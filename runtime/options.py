@@ -18,3 +18,7 @@ class Options(NamedTuple):
     def check(self) -> None:
         for name, value in self._asdict().items():
             require_choice(name, value, BACKENDS if name == "backend" else (False, True))
+        if self.debug and self.in_backward:
+            raise ValueError(
+                "debug=True looks at a whole step, and in_backward=True takes it in parts."
+            )

@@ -10,9 +10,10 @@ from torch import Tensor
 from symstep.codegen import model_wide, whole_tensors
 from symstep.codegen.compiler import STEP, plan
 from symstep.codegen.ir import Scope
-from symstep.codegen.lowering import Dataflow, Step, Task, lower
+from symstep.codegen.lowering import Dataflow, lower
 from symstep.codegen.spelling import Purpose
 from symstep.codegen.storage import Storage
+from symstep.codegen.tasks import Step, Task
 from symstep.rules.language import Trace
 from symstep.rules.language.hyperparameters import Input, Keyword
 

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache as once
-from math import prod
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,9 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from symstep.codegen.dialects import TRITON
+from symstep.codegen.dialects import warps_for
 from symstep.codegen.ir import DType, Scope
-from symstep.codegen.program import TABLES, Program, Stage
+from symstep.codegen.program import TABLES, Program
 from symstep.codegen.source import render
 
 from . import cache, triton_library
@@ -54,7 +53,7 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
                 if stage.scope is Scope.MATRIX:
                     kernels.append(None)
                     continue
-                options = {"num_warps": _warps(stage, target), **_OPTIONS}
+                options = {"num_warps": warps_for(stage, target.warp_size), **_OPTIONS}
                 function = ASTSource(getattr(module, name), SIGNATURE)
                 kernels.append(triton.compile(function, target, options))
                 if device is not None:
@@ -62,13 +61,6 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
         return kernels
 
     return cache.load(_key(source.text, repr(target)), build, device)
-
-
-def _warps(stage: Stage, target: GPUTarget) -> int:
-    """A tensor stage reads and then rewrites scalars, which is free of races only in one warp."""
-    elements = prod(TRITON.tile(stage.grid)) if stage.grid else 0
-    for_a_thread = max(8, 16 // stage.narrowest)  # At least one 16-byte access to each array.
-    return max(1, elements // for_a_thread // target.warp_size)
 
 
 def interpret_program(program: Program) -> list[Any]:

@@ -189,3 +189,22 @@ def test_rows_that_a_lazy_step_skips_are_not_blamed():
     param.grad = torch.tensor([[0.0, 0], [1, 2], [0, 0]]).to_sparse(1)
     require_finite_step(symstep.Optimizer([param], signed, lazy=True, backend="torch"), {})
     blame_for(symstep.Optimizer([param], signed, backend="torch"))
+
+
+def test_the_debug_option_blames_a_line_and_writes_nothing():
+    @symstep.rule
+    def careless(w, g, s):
+        s.v = 0.5 * s.v + g**2
+        s.ratio = g / s.v
+        return w - s.ratio
+
+    params = [torch.ones(2, 40), torch.ones(3, dtype=torch.complex64)]
+    optimizer = symstep.Optimizer(
+        params, careless, debug=True, state_format="int8", backend="torch"
+    )
+    params[0].grad = torch.ones(2, 40)
+    optimizer.step()
+    params[0].grad, params[1].grad = torch.zeros(2, 40), torch.zeros_like(params[1])
+    with pytest.raises(FloatingPointError, match=r"test_check.py:\d+.*parameter 1.*`ratio = "):
+        optimizer.step()
+    assert optimizer.state[params[0]]["step"] == 1

@@ -254,8 +254,6 @@ def test_a_keyword_without_a_default_is_required():
 def test_classes_refuse_unknown_keywords():
     with pytest.raises(TypeError, match=r"AdamW.*'momentum'"):
         symstep.optim.AdamW(parameters(), momentum=0.9)
-    with pytest.raises(ValueError, match="differentiable"):
-        symstep.optim.AdamW(parameters(), differentiable=True)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,18 @@
-"""`symstep list` and `symstep show`."""
+"""`symstep list`, `show` and `explain`."""
 
 import argparse
 import os
 from typing import Any
 
 from symstep.codegen.compiler import program_of
-from symstep.codegen.formats import STORED_AS
+from symstep.codegen.formats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
 from symstep.codegen.program import Program
 from symstep.codegen.source import render
 from symstep.rules import CATALOGUE
+from symstep.rules.language import Rule
 from symstep.rules.language.rule import EXAMPLE_SHAPE
 from symstep.workbench.algorithm import latex
+from symstep.workbench.explanation import explain
 
 from .lookup import add_rule_arguments, find_rule
 
@@ -23,9 +25,15 @@ def add_commands(commands: Any) -> None:
     add_rule_arguments(show)
     show.add_argument("--as", dest="form", choices=FORMS, default="equations")
     show.add_argument("--arch", default="sm_90", help="for ptx: sm_90, or gfx942 for AMD assembly")
-    show.add_argument("--dtype", choices=STORED_AS, default="float32", help="of the parameters")
-    show.add_argument("--shape", type=int, nargs="*", help="of a parameter")
     show.set_defaults(run=_show)
+    costs = commands.add_parser("explain", help="say what a rule costs, and what it allows")
+    add_rule_arguments(costs)
+    costs.set_defaults(run=_explain)
+    for add in (show.add_argument, costs.add_argument):
+        add("--dtype", choices=STORED_AS, default="float32", help="of the parameters")
+        add("--shape", type=int, nargs="*", help="of a parameter")
+        add("--state-format", choices=STATE_FORMATS, default="float32")
+        add("--weight-format", choices=WEIGHT_FORMATS, default="stochastic")
 
 
 def _list(options: argparse.Namespace) -> None:
@@ -35,16 +43,27 @@ def _list(options: argparse.Namespace) -> None:
         print(f"{name:{width}}  {summary}")
 
 
-def _show(options: argparse.Namespace) -> None:
-    rule, settings, shape = find_rule(options.rule), dict(options.settings), options.shape
-    if options.form == "latex":
-        print(latex(rule, shape=shape, **settings), end="")
-        return
+def _explain(options: argparse.Namespace) -> None:
+    rule = find_rule(options.rule)
+    print(explain(rule, **_settings(rule, options)))
+
+
+def _settings(rule: Rule, options: argparse.Namespace) -> dict[str, Any]:
+    settings, shape = dict(options.settings), options.shape
     if shape is None:
         trace = rule.example(**{k: v for k, v in settings.items() if k in rule.keywords})
         shape = trace.shape or EXAMPLE_SHAPE
         shape = shape if trace.fits(shape) else shape[:1] * (trace.rank or 0)
-    program = program_of(rule, dtype=options.dtype, shape=shape, **settings)
+    storage = {name: vars(options)[name] for name in ("dtype", "state_format", "weight_format")}
+    return storage | {"shape": shape} | settings
+
+
+def _show(options: argparse.Namespace) -> None:
+    rule = find_rule(options.rule)
+    if options.form == "latex":
+        print(latex(rule, shape=options.shape, **dict(options.settings)), end="")
+        return
+    program = program_of(rule, **_settings(rule, options))
     if options.form == "equations":
         print(*program.equations, sep="\n")
     elif options.form == "ptx":

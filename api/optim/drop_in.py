@@ -9,6 +9,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from symstep import rules
+from symstep.codegen.encodings import CODES, SCALES
 from symstep.codegen.lowering import FLAG_SUFFIX
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
@@ -73,8 +74,10 @@ class DropIn(Face):
         for key, entry in list(state_dict["state"].items()):
             if (unstarted := _unstarted(entry)) and not entry[STEP_KEY]:
                 del state_dict["state"][key]
-            for name in [*unstarted, *(name for name in entry if name.endswith(FLAG_SUFFIX))]:
-                del entry[name]
+            compact = tuple(name + suffix for name in unstarted for suffix in (CODES, SCALES))
+            for name in list(entry):
+                if name in unstarted or name.endswith(FLAG_SUFFIX) or name.startswith(compact):
+                    del entry[name]
         return state_dict
 
 
@@ -122,9 +125,10 @@ class Adagrad(DropIn):
 
     def _wait_for_first_step(self) -> None:
         for group in self.param_groups:
+            start = group["initial_accumulator_value"]
             for entry in filter(None, map(self.state.get, group["params"])):
-                if _unstarted(entry):
-                    entry["sum"].fill_(group["initial_accumulator_value"])
+                if "sum" in entry and _unstarted(entry):
+                    entry["sum"].fill_(start * (1 + 1j) if entry["sum"].is_complex() else start)
                     entry["sum" + FLAG_SUFFIX].fill_(1)
 
 

@@ -1,11 +1,10 @@
 """The Triton kernels of an exported file, and the descriptions that its launcher reads."""
 
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 from symstep.codegen.compiler import plan
-from symstep.codegen.dialects import TRITON
+from symstep.codegen.dialects import TRITON, warps_for
 from symstep.codegen.ir import Fact, Fold, Kind, Place, Scope
 from symstep.codegen.merging import merged
 from symstep.codegen.naming import identifier
@@ -18,7 +17,7 @@ from symstep.codegen.whole_tensors import storage_for
 from .equations import Equations
 from .excerpts import excerpt
 
-_ELEMENTS_FOR_A_WARP = 8 * 32
+_WARP_SIZE = 32
 
 
 class Kernels:
@@ -56,10 +55,10 @@ class Kernels:
                 launches += [
                     f"Exchange({quoted(self._equations.reduction_name(key, 'model'))}, "
                     f"torch.{'sum' if fold is Fold.SUM else 'amax'}, slot={program.column(slot)})"
-                    for key, fold, slot in stage.transfers
+                    for key, fold, slot, _ in stage.transfers
                 ]
             elif stage.grid:
-                warps = max(1, prod(TRITON.tile(stage.grid)) // _ELEMENTS_FOR_A_WARP)
+                warps = warps_for(stage, _WARP_SIZE)
                 grid = grids.index(stage.grid)
                 launches.append(f"Launch({next(functions)}, grid={grid}, warps={warps})")
             else:
