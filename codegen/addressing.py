@@ -37,6 +37,12 @@ class Tiles:
         stems = "n", "tile", "count", "start", "stop", "i", "in"
         return [f"{stem}{d}" for stem in stems for d in self.dims]
 
+    @property
+    def strip(self) -> int:
+        """How many of a tile's rows to take at once, where they are not aligned."""
+        reduces = any(p.kind is Kind.PARTIAL or self.folded(p) for p in self._stage.writes)
+        return self.extents[0] if reduces else max(1, self.extents[0] // 4)
+
     def span(self, place: Place) -> list[int]:
         return self._grid.span(place.key.domain) if place.kind is Kind.SCRATCH else list(self.dims)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from symstep.rules.language import Rule, Trace
+from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.rule import EXAMPLE_SHAPE
 from symstep.rules.language.trace import Shape
 
@@ -29,10 +29,14 @@ STEP = Step()
 def plan(trace: Trace, storage: Storage, task: Task) -> Program:
     """Lower a trace for tensors stored in this way, and cut it into stages."""
     dataflow = lower(trace, storage, task)
+    try:
+        stages = schedule(dataflow, storage)
+    except RuleError as error:
+        raise RuleError(error.problem, trace.location, trace.name) from None
     return Program(
         name=trace.name,
         equations=tuple(trace.describe()),
-        stages=schedule(dataflow, storage),
+        stages=stages,
         state=dataflow.state,
         names=dataflow.graph.names,
         hyperparameters=tuple(symbol.name for symbol in trace.hyperparameters),

@@ -1,12 +1,12 @@
 """How each back end spells the IR. All three share Python's operators."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from .grids import FLAT, Grid
-from .ir import DType
-from .program import Stage
+from .ir import DType, Op, Scope
+from .program import Program, Stage
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,12 @@ TRITON = Dialect(
     },
 )
 
+_TRITON_WITHIN_2_ULPS = replace(
+    TRITON,
+    special={k: form for k, form in TRITON.special.items() if k != ("div", DType.F32)}
+    | {("sqrt", DType.F32): "libdevice.sqrt({0})"},
+)
+
 NUMBA = Dialect(
     name="numba",
     block=16384,
@@ -100,7 +106,17 @@ IR = Dialect(
     special={"group_max": "group_max({0})"},
 )
 
+_STAIRS = ("floor", "ceil", "fmod")
 DIALECTS = {dialect.name: dialect for dialect in (TRITON, NUMBA, TORCH, IR)}
+
+
+def dialect_for(stage: Stage, program: Program, backend: Dialect) -> Dialect:
+    """Beside compact state, exact division would be a fifth of a GPU kernel, for nothing."""
+    if stage.scope is Scope.MATRIX and backend is not IR:
+        return TORCH
+    has_stairs = any(x.op is Op.CALL and x.attribute in _STAIRS for x in stage.body)
+    is_rough = backend is TRITON and program.has_rounded_state and not has_stairs
+    return _TRITON_WITHIN_2_ULPS if is_rough else backend
 
 
 def warps_for(stage: Stage, warp_size: int) -> int:

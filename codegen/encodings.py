@@ -85,7 +85,7 @@ class Codes(Encoding):
     @property
     def _reach(self) -> float:
         """Just below the last code's `y - 2`, so that no rounding carries beyond it."""
-        return (31.5 - 2 if self.is_signed else 2**17 - 2**12 - 2) * (1 - 2**-22)
+        return (31.5 - 2 if self.is_signed else 2**17 - 2**12 - 2) * (1 - 2**-20)
 
     def parts(self, key: str) -> tuple[Part, ...]:
         scales = key + SCALES + "".join(f"_{axis}" for axis in self.order)

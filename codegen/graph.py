@@ -97,6 +97,8 @@ class Graph:
     def cast(self, x: Node, dtype: DType) -> Node:
         if x.op is Op.CONSTANT:
             return self.constant(x.attribute, dtype)
+        if x.op is Op.MATRIX and x.attribute[0] == "transpose":  # So both share one dense copy.
+            return self.matrix("transpose", x.domain.extent, dtype, self.cast(x.args[0], dtype))
         return x if x.dtype is dtype else self.node(Op.CAST, dtype, x.domain, x)
 
     def bitcast(self, x: Node, dtype: DType) -> Node:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from .encodings import Encoding, Part
+from .encodings import RESIDUAL_KEY, Encoding, Part
 from .grids import FLAT, Grid
 from .ir import (
     ARRAYS,
@@ -89,9 +89,12 @@ class StateSpec(NamedTuple):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        if self.domain.is_array:
-            return self.encoding.parts(self.key)
-        return (Part(Place(Kind.SCALAR, self.key), DType.F64),)
+        return _parts(self.key, self.encoding if self.domain.is_array else None)
+
+
+@lru_cache(maxsize=1024)
+def _parts(key: str, encoding: Encoding | None) -> tuple[Part, ...]:
+    return encoding.parts(key) if encoding else (Part(Place(Kind.SCALAR, key), DType.F64),)
 
 
 class GridColumns(NamedTuple):
@@ -136,6 +139,10 @@ class Program:
             return "it reduces over the whole model"
         shared = [spec.key for spec in self.state if spec.scope is Scope.MODEL]
         return f"its state `{shared[0]}` belongs to the whole model" if shared else None
+
+    @property
+    def has_rounded_state(self) -> bool:
+        return any(s.encoding.dtype.size < 4 and s.key != RESIDUAL_KEY for s in self.state)
 
     def why_not_in_backward(self, inputs: Sequence[str]) -> str | None:
         return f"each step needs `{inputs[0]}`" if inputs else self.why_not_in_parts

@@ -2,11 +2,16 @@
 
 from collections.abc import Iterable
 
+from symstep.rules.language import RuleError
+
 from .grids import grid_for
-from .ir import ARRAYS, TENSOR, Domain, Kind, Node, Op, Place, Scope, Scratch, reachable
+from .ir import ARRAYS, ELEMENT, TENSOR, Domain, Kind, Node, Op, Place, Scope, Scratch, reachable
 from .lowering import Dataflow
 from .program import Exchange, Stage, Transfer
 from .storage import Storage
+
+MOST_PASSES = 16
+"""Each pass recomputes from the start, so the code grows with the square of their number."""
 
 _CUTS = (Op.REDUCE, Op.EXCHANGE, Op.SHARDS, Op.HANDOFF)
 # A pass over the elements costs most, so it waits until the others have unblocked all they can.
@@ -46,6 +51,14 @@ class _Scheduler:
 
     def run(self) -> tuple[Stage | Exchange, ...]:
         while self._cuts or self._stores:
+            if (
+                sum(getattr(stage, "domain", None) == ELEMENT for stage in self._stages)
+                >= MOST_PASSES
+            ):
+                raise RuleError(
+                    f"it needs more than {MOST_PASSES} passes over the weights, as each reduction "
+                    "waits for the one before. Put the loop into a function for `call`."
+                )
             blocked = self._blocked()
             ready = [cut for cut in self._cuts if cut.args[0] not in blocked]
             if exchanges := [cut for cut in ready if cut.op in (Op.EXCHANGE, Op.SHARDS)]:

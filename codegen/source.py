@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from .dialects import DIALECTS, IR, TORCH
+from .dialects import DIALECTS, dialect_for
 from .ir import GRADIENT, GROUP_SIZE, ROWS, WEIGHT, Fold, Scope
 from .listing import Listing, list_stage
 from .naming import identifier
@@ -42,7 +42,7 @@ def render(program: Program, backend: str) -> Source:
         if isinstance(stage, Exchange):
             stages.append(stage)
         else:
-            spelling = TORCH if stage.scope is Scope.MATRIX and dialect is not IR else dialect
+            spelling = dialect_for(stage, program, dialect)
             stages.append(list_stage(program, stage, next(names), spelling, reserved))
     text = template.render(
         program=program,

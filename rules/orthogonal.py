@@ -54,13 +54,14 @@ def _orthogonal_momentum(
     s.momentum_buffer = average(s.momentum_buffer, g, momentum)
     s.ahead = average(s.momentum_buffer, g, momentum) if nesterov else s.momentum_buffer
     s.x = reshape(s.ahead / Max(norm(s.ahead), eps), (rows, columns))
-    if rows > columns:
-        s.x = transpose(s.x)
     for _ in range(steps):
-        s.gram = matmul(s.x, transpose(s.x), precision)
+        # Whichever of the two Gram matrices is smaller gives the same result.
+        factors = (transpose(s.x), s.x) if rows > columns else (s.x, transpose(s.x))
+        s.gram = matmul(*factors, precision)
         s.polynomial = b * s.gram + c * matmul(s.gram, s.gram, precision)
-        s.x = a * s.x + matmul(s.polynomial, s.x, precision)
-    s.orthogonal = reshape(transpose(s.x) if rows > columns else s.x, w.shape)
+        factors = (s.x, s.polynomial) if rows > columns else (s.polynomial, s.x)
+        s.x = a * s.x + matmul(*factors, precision)
+    s.orthogonal = reshape(s.x, w.shape)
     return s.orthogonal
 
 

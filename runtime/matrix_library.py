@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_STRIP = 256
 _NATIVE = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
 
 
@@ -25,7 +26,21 @@ def product(
     if a.is_cpu and _is_emulated(dtype):  # The same roundings, many times sooner.
         wide = (None if x is None else x.float() for x in (a, b, addend))
         return product(*wide, alpha=alpha, beta=beta).to(dtype)  # type: ignore[arg-type, misc]
+    if a.ndim == 3 and len(a) == 1:  # On a CPU, the batched form copies a transposed factor.
+        a, b = a[0], b[0]
+        if addend is None and a.is_cpu and len(a) >= 2 * _STRIP and b.is_set_to(a.T):
+            return _gram(a)[None]
+        return (a @ b if addend is None else addend[0].addmm(a, b, alpha=alpha, beta=beta))[None]
     return a @ b if addend is None else torch.baddbmm(addend, a, b, alpha=alpha, beta=beta)
+
+
+def _gram(a: Tensor) -> Tensor:
+    """`a @ a.T` is symmetric, so what lies below the diagonal strips is copied."""
+    result = a.new_empty(len(a), len(a))
+    for at in range(0, len(a), _STRIP):
+        strip = result[at : at + _STRIP, at:] = a[at : at + _STRIP] @ a[at:].T
+        result[at + _STRIP :, at : at + _STRIP] = strip[:, _STRIP:].T
+    return result
 
 
 @cache

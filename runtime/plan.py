@@ -28,8 +28,8 @@ from .settings import Settings, with_inputs
 from .state import Entry, local_state
 from .watch import Snapshot
 
-LARGEST_MATRIX_BATCH = 2**24
-"""In elements. It bounds the scratch and the temporaries of matrix stages."""
+LARGEST_MATRIX_BATCH = {"cpu": 2**19, "other": 2**24}
+"""In elements. It bounds the temporaries of matrix stages, which a CPU should keep in its cache."""
 
 
 class Plan:
@@ -172,7 +172,8 @@ def _buckets(
         program = plan(trace, storage, own)
         size = len(batch)
         if trace.uses_matrices:
-            size = max(1, LARGEST_MATRIX_BATCH // max(1, prod(batch[0].home.shape)))
+            most = LARGEST_MATRIX_BATCH["cpu" if batch[0].local.is_cpu else "other"]
+            size = max(1, most // max(1, prod(batch[0].home.shape)))
         for start in range(0, len(batch), size):
             yield Bucket(program, batch[start : start + size], groups, DIALECTS[name])
 

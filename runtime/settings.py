@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from copy import copy
-from itertools import chain
-from operator import call, itemgetter
+from itertools import chain, compress, count
+from operator import call, is_not, itemgetter
 from typing import Any
 
+from sympy import Mul
 from torch import Tensor
 
 from symstep.rules.language import Rule, Trace
-from symstep.rules.language.hyperparameters import Input, Keyword
+from symstep.rules.language.hyperparameters import Binding, Input, Keyword, Slots
+from symstep.rules.language.trace import Shape
 
 from .groups import SETTINGS, Group
 from .members import Member
@@ -25,35 +27,77 @@ class Settings:
     def __init__(
         self, groups: Sequence[Group], rules: Mapping[str, Rule], members: Sequence[Member]
     ) -> None:
-        self._rules = rules
-        self._fixed = [tuple(map(copy, _settings_of(group))) for group in groups]
-        self._readers = [itemgetter(*SETTINGS, *rules[group["rule"]].settable) for group in groups]
-        self._traces: list[dict[Trace, tuple[int, ...]]] = [{} for _ in groups]
+        traces: list[dict[Trace, Shape]] = [{} for _ in groups]
         for member in members:
-            self._traces[member.group][member.trace] = member.home.shape
+            traces[member.group][member.trace] = member.home.shape
+        pairs = zip(groups, traces, strict=True)
+        self._groups = [_Followed(group, rules[group["rule"]], found) for group, found in pairs]
+        self._readers = [followed.read for followed in self._groups]
         self._values: list[Any] = []
         self.numbers: list[list[Any]] = []
 
     def refresh(self, groups: Sequence[Group]) -> bool:
         """Make `numbers` a new list if any changed. Return False if other kernels are due."""
         try:
-            values = list(chain.from_iterable(map(call, self._readers, groups)))
+            rows = list(map(call, self._readers, groups))
         except KeyError:
             return False
+        values = list(chain.from_iterable(rows))
         if same_objects(values, self._values):
             return True
-        if list(map(_settings_of, groups)) != self._fixed:
+        if not all(map(_Followed.follow, self._groups, groups, rows)):
             return False
-        numbers = []
-        for group, traces in zip(groups, self._traces, strict=True):
-            rule = self._rules[group["rule"]]
-            binding = rule.bind(group)
-            if any(rule.variant(binding, shape) is not trace for trace, shape in traces.items()):
-                return False
-            numbers.append([x if type(x) is float else _read(x) for x in binding.numbers])
-        self.numbers = numbers
-        self._values = [] if any(map(_can_change_in_place, values)) else values
+        self.numbers = [followed.numbers for followed in self._groups]
+        self._values = values if all(followed.values for followed in self._groups) else []
         return True
+
+
+class _Followed:
+    """One group. `values` is empty if they can change while staying the same objects."""
+
+    def __init__(self, group: Group, rule: Rule, traces: dict[Trace, Shape]) -> None:
+        self._rule, self._traces = rule, traces
+        self._fixed = tuple(map(copy, _settings_of(group)))
+        self.read = itemgetter(*SETTINGS, *rule.settable)
+        self.values: tuple[Any, ...] = ()
+        self.numbers: list[Any] = []
+        self._slots: dict[int, int] = {}
+
+    def follow(self, group: Group, values: tuple[Any, ...]) -> bool:
+        if not (self.values and self._patch(values)):
+            binding = self._rule.bind(group)
+            variants = (self._rule.variant(binding, shape) for shape in self._traces.values())
+            if _settings_of(group) != self._fixed or list(variants) != list(self._traces):
+                return False
+            self.numbers = [x if type(x) is float else _read(x) for x in binding.numbers]
+            self.values = () if any(map(_can_change_in_place, values)) else values
+            self._slots = self._plain_slots(binding)
+        return True
+
+    def _patch(self, values: tuple[Any, ...]) -> bool:
+        """What a scheduler does on every step: it puts one positive float in another's place."""
+        numbers = self.numbers.copy()
+        for at in compress(count(), map(is_not, values, self.values)):
+            new, old = values[at], self.values[at]
+            if not (at in self._slots and type(new) is type(old) is float and new > 0 < old):
+                return False
+            numbers[self._slots[at]] = new
+        self.values, self.numbers = values, numbers
+        return True
+
+    def _plain_slots(self, binding: Binding) -> dict[int, int]:
+        """Where each single number goes, unless a question such as `nonzero(1 - x)` may turn."""
+        questions = (question for trace in self._traces for question in trace.answers)
+        if not all(x.is_Symbol for question in questions for x in Mul.make_args(question)):
+            return {}
+        positions = {name: at for at, name in enumerate(self._rule.settable, len(SETTINGS))}
+        slots, slot = {}, 0
+        for name, entry in zip(self._rule.keywords, binding.form, strict=True):
+            if isinstance(entry, Slots):
+                if entry.length is None and name in positions:
+                    slots[positions[name]] = slot
+                slot += 1 if entry.length is None else entry.length - len(entry.absent)
+        return slots
 
 
 def same_numbers(a: list[list[Any]], b: list[list[Any]]) -> bool:

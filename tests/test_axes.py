@@ -90,7 +90,7 @@ def whitened(w, g, s, *, beta=0.5):
 
 
 def test_matrix_state_and_torch_calls_with_paused_tensors_in_small_batches(backend, monkeypatch):
-    monkeypatch.setattr(plan, "LARGEST_MATRIX_BATCH", 50)
+    monkeypatch.setattr(plan, "LARGEST_MATRIX_BATCH", {"cpu": 50, "other": 50})
     params = parameters([(3, 8), (3, 8), (3, 8), (4, 4), (3, 2, 2, 2)], torch.float64)
     params[-1].data = params[-1].data.to(memory_format=torch.channels_last)
     expected, moments = [p.detach().clone() for p in params], [0] * len(params)
@@ -244,3 +244,14 @@ def test_a_call_that_needs_values_is_tried_before_any_write_and_blamed_when_it_f
     assert optimizers[0].state[p]["step"] == 0
     with pytest.raises(RuleError, match=r"(?s)`root`.*positive-definite.*partly done.*'layer'"):
         stepped(torch.linalg.cholesky, -torch.eye(2))
+
+
+def test_a_large_gram_matrix_is_whole_and_right():
+    @rule
+    def gram(w, g, s):
+        s.moment = s.moment + matmul(g, transpose(g))
+        return w - g
+
+    (p,) = parameters([(600, 5)], torch.float64)
+    run(optimizer := symstep.Optimizer([p], gram, backend="torch"))
+    assert_close([optimizer.state[p]["moment"]], [p.grad @ p.grad.T])

@@ -165,3 +165,21 @@ def test_source_is_the_same_in_every_process_and_needs_no_torch():
     )
     first, second = (python("-c", script, PYTHONHASHSEED=seed).stdout for seed in "12")
     assert first == second
+
+
+@pytest.mark.parametrize(
+    ("grow", "message"),
+    [
+        (lambda x: x / symstep.norm(x), "16 passes"),
+        (lambda x: sum(x**n for n in range(99)), "10,000"),
+    ],
+)
+def test_a_rule_beyond_the_limits_is_refused(grow, message):
+    def huge(w, g, s):
+        s.x = g
+        for _ in range(40):
+            s.x = grow(s.x)
+        return s.x
+
+    with pytest.raises(symstep.RuleError, match=rf"test_compiler.py.*{message}"):
+        symstep.generate(symstep.rule(huge))

@@ -315,3 +315,17 @@ def test_a_hyperparameter_may_change_how_large_a_state_has_to_be():
         optimizer.step()
         optimizer.load_state_dict(optimizer.state_dict())
     assert p.tolist() == [-5, -7]
+
+
+def test_a_question_about_a_difference_is_asked_again_when_a_value_changes():
+    @symstep.rule
+    def damped(w, g, s, *, pair=(1.0, 2.0), keep=0.5):
+        return w - (keep * g if symstep.nonzero(1 - keep) else 10 * g)
+
+    p = torch.zeros(1)
+    p.grad = torch.ones(1)
+    optimizer = symstep.Optimizer([p], damped, backend="torch")
+    for keep in (0.5, 0.25, 1.0):
+        optimizer.param_groups[0]["keep"] = keep
+        optimizer.step()
+    assert p.item() == -10.75

@@ -207,7 +207,7 @@ def _run(
                 raise
             place = blame.place_of(trace, (calls or trace.assignments)[0].symbol.name)
             return _Failure(step, *place, f"calls a function that fails: {str(error).rstrip('.')}")
-        if loss := exact.loss_in([live.values_of(optimizer, param) for param in params]):
+        if loss := exact.loss_in([(param, optimizer.state[param]) for param in params]):
             return _Failure(step, *blame.place_of(trace, loss.equation), _described(loss))
     return None
 

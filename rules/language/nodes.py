@@ -182,9 +182,18 @@ _STRUCTURE = (
 )
 
 
-def check_vocabulary(expression: Basic) -> None:
-    """Raise unless every part of the expression can be compiled."""
+LARGEST_RULE = 10_000
+"""In symbols, numbers and operations. The largest rule of the catalogue has about 250."""
+
+
+def check_vocabulary(expression: Basic, size: int = 0) -> int:
+    """Raise unless every part of the expression can be compiled. Add its parts to `size`."""
     for part in sympy.preorder_traversal(expression):
+        if (size := size + 1) > LARGEST_RULE:
+            raise RuleError(
+                f"the rule has more than {LARGEST_RULE:,} symbols, numbers and operations. Name "
+                "what is used twice, as in `s.x = ...`, so that it is written out once."
+            )
         if part is sympy.nan or part is sympy.zoo or part is sympy.I:
             raise RuleError(
                 f"`{expression}` is not a real number. Look for a division by zero, or a root or "
@@ -197,3 +206,4 @@ def check_vocabulary(expression: Basic) -> None:
                 f"unknown function `{type(part).__name__}`. Write it with arithmetic, `sqrt`, "
                 f"`where`, reductions and: {', '.join(f.__name__ for f in FUNCTIONS)}."
             )
+    return size

@@ -71,7 +71,7 @@ class Tracer:
         """Of the derived rules that are running, outermost first."""
         self._schedules: set[Symbol] = set()
         self._editable: set[Key] = set()
-        self._draws = count()
+        self._draws, self._size = count(), 0
         self._answers: dict[Expr, bool] = {}
         self._sites: Counter[tuple[Any, ...]] = Counter()
         self._root: FrameType | None = None
@@ -256,7 +256,7 @@ class Tracer:
     def _expression(self, value: Any, location: Location) -> Expr:
         try:
             expression = as_expression(value)
-            check_vocabulary(expression)
+            self._size = check_vocabulary(expression, self._size)
         except RuleError as error:
             raise RuleError(error.problem, location) from None
         for symbol in sorted(expression.free_symbols, key=str):

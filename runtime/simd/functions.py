@@ -13,7 +13,15 @@ from ..libtorch import address_of
 from .vector import Emitter, Vector, call, common, convert, gather, lane, lanewise, pick
 
 _INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt"}
-_SLEEF_ACCURACY = {"erfc": "_u15", "hypot": "_u05", "fmod": ""}
+_SLEEF_ACCURACY = {
+    "erfc": "_u15",
+    "hypot": "_u05",
+    "fmod": "",
+    "atan2": "_u35",
+    "atan": "_u35",
+    "tanh": "_u35",
+}
+"""In tenths of an ulp, if not 1. The last three are much quicker so, and near CUDA's."""
 _REGISTER_BITS = {"+avx512f": 512, "+avx2": 256}
 
 

@@ -14,7 +14,7 @@ from .vector import LANES, Vector, call, convert, gather, lane
 
 # Hardware prefetchers stop at each page. This gains 10 to 15% on an Ice Lake Xeon and 4% on a Zen 3
 # EPYC, and each does worse at the other's distance.
-_PREFETCH_BYTES = 1024 if binding.get_host_cpu_name().startswith("znver") else 2048
+_PREFETCH_BYTES = 1024 if binding.get_host_cpu_name() in ("znver2", "znver3") else 2048
 _CACHE_LINE = 64
 _I32 = ir.IntType(32)
 _POSITIONS = Vector(types.int64, LANES)

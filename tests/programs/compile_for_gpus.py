@@ -74,7 +74,7 @@ def cuobjdump(kernel, *options):
 def is_whole(place, node):
     """Whether an access moves a value for each element of the parameter."""
     domain = place.key.domain if place.kind is Kind.SCRATCH else node.domain
-    return place.kind in ARRAYS and domain == ELEMENT
+    return place.kind in ARRAYS and place.kind is not Kind.SCALES and domain == ELEMENT
 
 
 def describe(stage, kernel):
@@ -145,11 +145,19 @@ report = {name: compile_and_launch(rules.CATALOGUE[name]) for name in sys.argv[2
 for dtype in (torch.bfloat16, torch.float16, torch.float64):
     report[f"adamw {dtype}"] = compile_and_launch(rules.adamw, dtype)
 report["lamb channels_last"] = compile_and_launch(rules.lamb, torch.bfloat16, is_permuted=True)
+for dtype, state, weight in (
+    ("float32", "int8", ""),
+    ("bfloat16", "int8", "split8"),
+    ("bfloat16", "bfloat16", "split16"),
+):
+    formats = {"state_format": state, "weight_format": weight or "nearest"}
+    kernels = compile_and_launch(rules.adamw, getattr(torch, dtype), **formats)
+    report[f"adamw, {state} state {weight}".strip()] = kernels
 report["wrapped"] = compile_and_launch(rules.ema(rules.lookahead(rules.clipped(rules.adamw))))
 for lazy in (False, True):
     report[f"sparse, {lazy=}"] = compile_and_launch(rules.adam, is_sparse=True, lazy=lazy)
 # These need only compile: trigonometry takes a stack, and twelve reductions are no real rule.
 compile_and_launch(statistics)
-for dtype in (torch.float32, torch.float64):
+for dtype in (torch.float32, torch.float64) if ARCH in ("sm_90", "gfx942") else ():
     compile_and_launch(every_function, dtype)
 print(json.dumps({name: list(kernels) for name, kernels in report.items()}))
