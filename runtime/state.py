@@ -93,7 +93,8 @@ def _take(found: Entry, spec: StateSpec, member: Member, entry: Entry, copy: boo
     values = [found.pop(form.key) for form in forms]
     if isinstance(values[0], Real):
         return _Move(member, entry, spec, _FLOAT64, float(values[0]))
-    if not copy and forms[0].shape and getattr(values[0], "ndim", None) == 0:
+    is_scalar = isinstance(values[0], Tensor) and not member.home.whole_shape(values[0])
+    if is_scalar and forms[0].shape and not copy:  # Other settings have made it an array.
         return _Move(member, entry, spec, _FLOAT64, float(values[0]))
     for form, value in zip(forms, values, strict=True):
         _check_fits(value, form, member)

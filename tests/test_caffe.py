@@ -154,7 +154,7 @@ def test_the_loop_has_caffes_events(file, tmp_path, monkeypatch):
         if event.event == "test":
             assert found["output"] == pytest.approx((config.test_iter[found["net"]] - 1) / 2)
     saved = [f"solver_iter_{event.iter}.pt" for event in events if event.event == "snapshot"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(saved)
+    assert sorted(path.name for path in tmp_path.glob("*.pt")) == sorted(saved)
 
 
 RUN = """

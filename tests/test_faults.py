@@ -3,6 +3,7 @@
 import errno
 import gc
 import math
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -158,6 +159,7 @@ def test_steps_do_not_grow_memory(steps):
             params[0].grad = torch.ones(3) if step % 2 else None
             optimizer.step()
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4096 names alive.
         return tracemalloc.get_traced_memory()[0]
 
     run(optimizer := symstep.optim.AdamW(params := parameters([(3,), (3,)])))

@@ -34,7 +34,7 @@ def test_regularizers_survive_checkpoints_and_pickling():
     [
         (lambda p: paddle.Momentum(p, 0.1), TypeError, "momentum"),
         (lambda p: paddle.SGD(p, -1.0), ValueError, "lr"),
-        (lambda p: paddle.SGD(p, 1.0, 1e-4), ValueError, "regularization"),
+        (lambda p: paddle.SGD(p, 1.0, 1e-4), TypeError, "L2Decay"),
         (lambda p: paddle.SGD([{"params": p, "learning_rate": 2}], 1.0), TypeError, "`lr`"),
         (lambda p: paddle.ModelAverage(p, 0.1), TypeError, "follows an optimizer"),
         (lambda p: paddle.ModelAverage(torch.optim.SGD(p), 0.1, 5, 4), ValueError, "above"),

@@ -158,6 +158,6 @@ for lazy in (False, True):
     report[f"sparse, {lazy=}"] = compile_and_launch(rules.adam, is_sparse=True, lazy=lazy)
 # These need only compile: trigonometry takes a stack, and twelve reductions are no real rule.
 compile_and_launch(statistics)
-for dtype in (torch.float32, torch.float64) if ARCH in ("sm_90", "gfx942") else ():
-    compile_and_launch(every_function, dtype)
+if ARCH in ("sm_90", "gfx942"):  # Each maker's library, for float32 elements and float64 scalars.
+    compile_and_launch(every_function)
 print(json.dumps({name: list(kernels) for name, kernels in report.items()}))

@@ -1,5 +1,6 @@
 """Run functions from below on forked ranks over gloo. Usage: on_ranks.py RANKS FOLDER CASE..."""
 
+import copy
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -97,7 +98,7 @@ def zero():
     first.consolidate_state_dict()
     dist.broadcast_object_list(saved := [None if dist.get_rank() else first.state_dict()])
     models[1].load_state_dict(models[0].state_dict())
-    second.load_state_dict(saved[0])
+    second.load_state_dict(copy.deepcopy(saved[0]))
     train(models[0], first, range(2)), train(models[1], second, range(2))
     assert_same(*(list(model.parameters()) for model in models))
     with pytest.raises(RuleError, match="ZeroRedundancyOptimizer shows each rank only some"):
