@@ -42,8 +42,8 @@ from symstep.rules.language import (
 if TYPE_CHECKING:
     from symstep import caffe as caffe
     from symstep import optim, paddle
-    from symstep.runtime.functional import functional
     from symstep.runtime.optimizer import Optimizer
+    from symstep.runtime.plain.functional import functional
     from symstep.runtime.unflatten import unflatten
     from symstep.workbench.algorithm import latex
     from symstep.workbench.checks import check
@@ -107,7 +107,7 @@ _ON_DEMAND = {
     "difference": "workbench.difference",
     "explain": "workbench.explanation",
     "export": "workbench.exporting",
-    "functional": "runtime.functional",
+    "functional": "runtime.plain.functional",
     "latex": "workbench.algorithm",
     "unflatten": "runtime.unflatten",
 }

@@ -14,7 +14,7 @@ import torch
 
 from . import report, steps, waits
 from .peers import CONTESTS, MATRIX, absent_libraries
-from .workloads import WORKLOADS
+from .workloads import WORKLOADS, Workload
 
 
 def parse() -> argparse.Namespace:
@@ -34,8 +34,30 @@ def parse() -> argparse.Namespace:
     )
     add("--seconds", type=float, default=3.0, help="to spend timing each cell")
     add("--deadline", type=float, default=math.inf, help="seconds after which no cell is begun")
-    add("--no-waits", action="store_true", help="skip the first step and the whole iteration")
+    add("--waits", choices=["none", "few", "all"], default="few", help="what to time beside steps")
     return parser.parse_args()
+
+
+def few_waits(options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    return {
+        "First step, s": waits.first_step(options.device, bool(options.compile_on)),
+        "Whole iteration, ms": waits.whole_iteration(options.device, options.seconds),
+    }
+
+
+def more_waits(options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    device, budget = options.device, options.seconds
+    many = Workload(WORKLOADS["tiny"].shapes * 10)
+    modes, packages = ("ordinary", "in_backward"), ("symstep", "torch")
+    return {
+        "Chores on GPT-2 small, ms": waits.chores(WORKLOADS["gpt2"], device),
+        "Chores on 10,000 tensors, ms": waits.chores(many, device),
+        "1000 scheduled groups, ms": waits.scheduled_groups(device, budget),
+        "Options, ms": waits.extras(device, budget),
+        "Lazy rows, ms": waits.lazy_rows(device, budget),
+        "Peak memory, MB": {mode: waits.in_a_process("peak", device, mode) for mode in modes},
+        "Under FSDP2, ms": {name: waits.in_a_process("sharded", device, name) for name in packages},
+    }
 
 
 def main() -> None:
@@ -50,11 +72,10 @@ def main() -> None:
         "left_out": [],
     }
     print(f"Peers absent: {', '.join(results['absent']) or 'none'}", flush=True)
-    if not options.no_waits:
-        results["waits"] = {
-            "First step, s": waits.first_step(device, bool(options.compile_on)),
-            "Whole iteration, ms": waits.whole_iteration(device, options.seconds),
-        }
+    if options.waits != "none":
+        results["waits"] = few_waits(options) | (
+            more_waits(options) if options.waits == "all" else {}
+        )
     for rule, workload in itertools.product(options.rules, options.workloads):
         if time.monotonic() > deadline:
             results["left_out"].append(f"{rule} on {workload}")

@@ -7,7 +7,7 @@ from symstep.rules.language import RuleError
 
 from . import layout
 from .members import Member, index_dims
-from .plain_library import seed_of
+from .plain.plain_library import seed_of
 
 
 def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:

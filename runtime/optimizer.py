@@ -77,7 +77,7 @@ class Optimizer(torch.optim.Optimizer):
             "lazy": lazy,
             checkpoint.VERSION_KEY: checkpoint.VERSION,
         }
-        self._aside: views.SetAside | None = None
+        self._aside = views.Aside()
         self._is_built = False
         super().__init__(params, rule.defaults | hyperparameters)
         self._engine.admit(self, 0)
@@ -109,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
 
         `inputs` are the keywords that a rule marks with `step_input()`. A closure supplies `loss`.
         """
-        self._require_training_weights("step")
+        self._aside.require_training_weights("step")
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -144,7 +144,7 @@ class Optimizer(torch.optim.Optimizer):
     @contextmanager
     def view(self, name: str) -> Iterator[None]:
         """Replace the weights by one of the rule's views, and restore them exactly on any exit."""
-        outer = self._aside.view if self._aside else None
+        outer = self._aside.view
         self._show(name)
         try:
             yield
@@ -158,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def train(self) -> None:
         """Undo `eval`."""
-        if self._aside and self._aside.view in (views.EVALUATION, None):
+        if self._aside.view in (views.EVALUATION, None):
             self._show(None)
 
     def state_dict(self) -> dict[str, Any]:
@@ -182,34 +182,22 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy a checkpoint in. One that does not fit is refused, and changes nothing."""
         restored: dict[Any, Entry] = {}
-        aside: list[views.SetAside | None] = []
+        aside: list[views.Aside] = []
 
         # The base class would cast the state to the parameters' dtypes, so it is given none. These
         # two run after the user's pre-hooks and before the user's post-hooks.
         def take_state(_: torch.optim.Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
             merged, state = checkpoint.restore(loaded, self.param_groups, self._engine.census)
             restored.update(state)
-            aside.append(views.take_from(state))
-            if (
-                self._aside
-                and self._aside.view != views.EVALUATION
-                and self._aside.view
-                and not aside[0]
-            ):
-                self._require_training_weights("load a checkpoint of training weights")
-            if any([group.pop(views.MODE_KEY, False) for group in merged]) and aside[0]:  # noqa: C419
-                aside[0].view = views.EVALUATION
+            aside.append(self._aside.successor(merged, state))
             pairs = zip(merged, loaded["param_groups"], strict=True)
             return {"state": {}, "param_groups": [m | {"params": s["params"]} for m, s in pairs]}
 
         def put_state(_: torch.optim.Optimizer) -> None:
             self.state = defaultdict(dict, restored)
             self._engine.adopt(self)
-            if self._aside and self._aside.view and not aside[0]:
-                self._aside.put_back_unless_reloaded()
+            aside[0].take_over_from(self._aside)
             (self._aside,) = aside
-            if self._aside and not self._aside.view:
-                self._aside.put_back()
 
         self._complete_groups()
         with (
@@ -237,7 +225,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._backward:
             self._finish_backward(self._backward)
         if self._engine.options.debug:
-            from .blame import require_finite_step
+            from .plain.blame import require_finite_step
 
             require_finite_step(self, inputs)
         self._engine.step(self, inputs)
@@ -251,7 +239,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step_in_backward(self, find: Finder) -> None:
-        self._require_training_weights("step in backward")
+        self._aside.require_training_weights("step in backward")
         self._complete_groups()
         self._engine.step(self, {}, find)
 
@@ -259,12 +247,8 @@ class Optimizer(torch.optim.Optimizer):
         plan = self._engine.plans.get(STEP)
         used = plan.numbers if backward.finish() and plan else None
         self._watch_backward()
-        if (
-            plan
-            and used
-            and self._engine.fitting(self, STEP)
-            and not same_numbers(plan.numbers, used)
-        ):
+        plan = self._engine.fitting(self, STEP) if used else None
+        if plan and used and not same_numbers(plan.numbers, used):
             raise RuntimeError(
                 "A hyperparameter changed between backward() and step(), but in_backward=True has "
                 "already used its old value. Set it before backward()."
@@ -275,27 +259,9 @@ class Optimizer(torch.optim.Optimizer):
         if name and name not in self._engine.view_names(self):
             known = ", ".join(map(repr, self._engine.view_names(self))) or "none"
             raise ValueError(f"There is no view {name!r}. This optimizer's rules have: {known}.")
-        if self._aside:
-            self._aside.put_back()
-        self._aside = None
+        self._aside.leave()
         if name:
-            params, write = self._engine.prepare_view(self, name)
-            self._aside = views.SetAside(name, {p: p.detach().clone() for p in params})
-            write()
-            self._aside.note_versions()
-
-    def _require_training_weights(self, action: str) -> None:
-        if self._aside and self._aside.view:
-            way = "Call train()" if self._aside.view == views.EVALUATION else "Leave it"
-            raise RuntimeError(
-                f"Cannot {action} inside the view {self._aside.view!r}. {way} first."
-            )
-        if self._aside and not self._aside.is_in_place():
-            raise RuntimeError(
-                "The checkpoint was taken inside a view, so the model's weights that came with it "
-                "are not the training weights. Call train() after loading both."
-            )
-        self._aside = None
+            self._aside.enter(name, *self._engine.prepare_view(self, name))
 
     def _completed(self, group: Group) -> Group:
         """The group with every key that it lacks. Groups name their rule, and never hold it."""
@@ -323,15 +289,10 @@ class Optimizer(torch.optim.Optimizer):
     def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         saved_groups = state_dict["param_groups"]
         state = {k: dict(e) if type(e) is dict else e for k, e in state_dict["state"].items()}
-        if self._aside:
-            for saved, live in zip(saved_groups, self.param_groups, strict=True):
-                if self._aside.view == views.EVALUATION:
-                    saved[views.MODE_KEY] = True
-                for key, param in zip(saved["params"], live["params"], strict=True):
-                    if param in self._aside.weights:
-                        state[key][views.KEY] = self._aside.weights[param]
         plain_groups = [{k: checkpoint.plain(v) for k, v in g.items()} for g in saved_groups]
-        return {"state": state, "param_groups": plain_groups}
+        exported = {"state": state, "param_groups": plain_groups}
+        self._aside.save_in(exported, self.param_groups)
+        return exported
 
     def _keywords(self, rule: Rule) -> list[str]:
         """The keywords that the constructor takes and the groups keep."""

@@ -1,46 +1,79 @@
 """The training weights, set aside while a view stands in their place."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-KEY = "training_weight"
-"""Where a checkpoint taken inside a view keeps each parameter's training weight."""
+from .groups import Group
+
 EVALUATION = "eval"
+WEIGHT_KEY = "training_weight"
+"""Where a checkpoint taken inside a view keeps each parameter's training weight."""
 MODE_KEY = "in_eval_mode"
 """Set in the groups of a checkpoint that was taken between `eval()` and `train()`."""
 
 
-@dataclass
-class SetAside:
-    view: str | None
-    """None if the weights came from a checkpoint, and the model's may yet be loaded over them."""
-    weights: dict[Tensor, Tensor]
-    versions: list[int] = field(default_factory=list)
+class Aside:
+    """With weights but no `view`, they came from a checkpoint, and the model's may yet follow."""
 
-    def note_versions(self) -> None:
-        self.versions = [param._version for param in self.weights]
+    def __init__(
+        self, view: str | None = None, weights: dict[Tensor, Tensor] | None = None
+    ) -> None:
+        self.view, self.weights = view, weights or {}
+        self._versions: list[int] = []
 
-    def put_back_unless_reloaded(self) -> None:
-        if self.versions == [param._version for param in self.weights]:
-            self.put_back()
+    def enter(self, view: str, params: Sequence[Tensor], write: Callable[[], None]) -> None:
+        self.view, self.weights = view, {param: param.detach().clone() for param in params}
+        write()
+        self._versions = [param._version for param in params]
+
+    def leave(self) -> None:
+        self._put_back()
+        self.view, self.weights = None, {}
+
+    def require_training_weights(self, action: str) -> None:
+        if self.view:
+            way = "Call train()" if self.view == EVALUATION else "Leave it"
+            raise RuntimeError(f"Cannot {action} inside the view {self.view!r}. {way} first.")
+        if self.weights:
+            if not all(torch.equal(p, w.to(p.device)) for p, w in self.weights.items()):
+                raise RuntimeError(
+                    "The checkpoint was taken inside a view, so the model's weights that came with "
+                    "it are not the training weights. Call train() after loading both."
+                )
+            self.weights = {}
+
+    def save_in(self, checkpoint: dict[str, Any], groups: Sequence[Group]) -> None:
+        for saved, live in zip(checkpoint["param_groups"], groups, strict=True):
+            if self.view == EVALUATION:
+                saved[MODE_KEY] = True
+            for key, param in zip(saved["params"], live["params"], strict=True):
+                if param in self.weights:
+                    checkpoint["state"][key][WEIGHT_KEY] = self.weights[param]
+
+    def successor(self, groups: Sequence[Group], state: Mapping[Any, Any]) -> "Aside":
+        """What a checkpoint has set aside, taken out of its groups and state."""
+        entries = ((p, entry) for p, entry in state.items() if isinstance(p, Tensor))
+        found = {p: entry.pop(WEIGHT_KEY) for p, entry in entries if WEIGHT_KEY in entry}
+        for param, weight in found.items():
+            if not isinstance(weight, Tensor) or weight.shape != param.shape:
+                raise ValueError(f"The checkpoint's `{WEIGHT_KEY}` lacks its parameter's shape.")
+        if not found and self.view not in (None, EVALUATION):
+            self.require_training_weights("load a checkpoint of training weights")
+        modes = [group.pop(MODE_KEY, False) for group in groups]
+        view = EVALUATION if found and any(modes) else None
+        return Aside(view, {param: weight.to(param.dtype) for param, weight in found.items()})
+
+    def take_over_from(self, earlier: "Aside") -> None:
+        """Weights that the user has loaded over the earlier view are left as they are."""
+        if not self.weights and earlier._versions == [p._version for p in earlier.weights]:
+            earlier.leave()
+        if not self.view:
+            self._put_back()
 
     @torch.no_grad()
-    def put_back(self) -> None:
+    def _put_back(self) -> None:
         for param, weight in self.weights.items():
             param.copy_(weight)
-
-    def is_in_place(self) -> bool:
-        return all(torch.equal(p, w.to(p.device)) for p, w in self.weights.items())
-
-
-def take_from(state: Mapping[Any, Any]) -> SetAside | None:
-    """Take the training weights out of a checkpoint's state, if it has them."""
-    found = {p: e.pop(KEY) for p, e in state.items() if isinstance(p, Tensor) and KEY in e}
-    for param, weight in found.items():
-        if not isinstance(weight, Tensor) or weight.shape != param.shape:
-            raise ValueError(f"The checkpoint's `{KEY}` does not have its parameter's shape.")
-    return SetAside(None, {p: w.to(p.dtype) for p, w in found.items()}) if found else None

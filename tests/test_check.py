@@ -13,7 +13,7 @@ from symstep import norm, rules, where
 from symstep.cli import main
 from symstep.rules.language import nodes
 from symstep.runtime.backends import numba_launcher
-from symstep.runtime.blame import NonFiniteError, require_finite_step
+from symstep.runtime.plain.blame import NonFiniteError, require_finite_step
 
 
 @symstep.rule

@@ -13,8 +13,8 @@ from symstep.codegen.encodings import CODES, SCALES
 from symstep.codegen.lowering import FLAG_SUFFIX
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
-from symstep.runtime import live
-from symstep.runtime.differentiable import step_differentiably
+from symstep.runtime.plain import live
+from symstep.runtime.plain.differentiable import step_differentiably
 
 from .face import Face
 

@@ -80,7 +80,7 @@ class ModelAverage(Optimizer):
 
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:
         self._followed = optimizer
-        optimizer.register_step_pre_hook(lambda *_: self._require_training_weights("step"))
+        optimizer.register_step_pre_hook(lambda *_: self._aside.require_training_weights("step"))
         optimizer.register_step_post_hook(lambda *_: self._record())
 
     def _record(self) -> None:

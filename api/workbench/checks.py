@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.compiler import STEP, plan, require_choice
-from symstep.codegen.whole_tensors import storage_for
+from symstep.codegen.plain.whole_tensors import storage_for
 from symstep.rules.language import Rule, RuleError, Trace, nodes
 from symstep.rules.language.errors import Location
 from symstep.rules.language.hyperparameters import refuse_unknown
-from symstep.runtime import blame, live
 from symstep.runtime.optimizer import Optimizer
-from symstep.runtime.pure import Job
+from symstep.runtime.plain import blame, live
+from symstep.runtime.plain.pure import Job
 
 from . import digits
 

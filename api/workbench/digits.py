@@ -10,11 +10,11 @@ from sympy import Symbol
 from torch import Tensor
 
 from symstep.codegen.ir import DType, Node, Op
-from symstep.codegen.spelling import Purpose
+from symstep.codegen.plain.spelling import Purpose
 from symstep.rules.language import Trace, nodes
 from symstep.rules.language.trace import Assignment
-from symstep.runtime import pure
-from symstep.runtime.pure import Job
+from symstep.runtime.plain import pure
+from symstep.runtime.plain.pure import Job
 
 from . import exact
 

@@ -20,7 +20,7 @@ from sympy.logic import boolalg
 from symstep.codegen.lowering import FLAG_SUFFIX
 from symstep.rules.language import Trace, nodes
 from symstep.rules.language.trace import MODEL_STEP_KEY, STEP_KEY
-from symstep.runtime.pure import Job
+from symstep.runtime.plain.pure import Job
 
 Values = list[Any]
 DIGITS = 50

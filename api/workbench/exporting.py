@@ -14,9 +14,9 @@ import jinja2
 
 from symstep.codegen.compiler import require_choice
 from symstep.codegen.naming import Namespace, identifier
-from symstep.codegen.spelling import quoted
-from symstep.codegen.variants import Explorer
-from symstep.codegen.whole_tensors import RESERVED, parameter_names
+from symstep.codegen.plain.spelling import quoted
+from symstep.codegen.plain.variants import Explorer
+from symstep.codegen.plain.whole_tensors import RESERVED, parameter_names
 from symstep.rules.language import Rule, Trace
 
 from .exported import excerpts
@@ -94,7 +94,7 @@ def _source(
     rule: Rule, backend: str, dtype: str, shapes: list[tuple[int, ...]], keywords: Keywords
 ) -> str:
     is_fused = backend == "triton"
-    libraries = [files("symstep.runtime") / "plain_library.py"]
+    libraries = [files("symstep.runtime.plain") / "plain_library.py"]
     if is_fused:
         libraries[:0] = [files("symstep.workbench.exported") / "launcher.py"]
         libraries += [files("symstep.runtime") / "triton_library.py"]

@@ -8,14 +8,14 @@ from symstep.codegen import model_wide
 from symstep.codegen.compiler import STEP, plan
 from symstep.codegen.ir import Node, Scope
 from symstep.codegen.lowering import lower
-from symstep.codegen.merging import merged
 from symstep.codegen.naming import Namespace
+from symstep.codegen.plain.merging import merged
+from symstep.codegen.plain.spelling import Purpose, number, quoted
+from symstep.codegen.plain.variants import Refusal, Tree, Variant, variants_in
+from symstep.codegen.plain.whole_tensors import Outside, start_of, storage_for, write
 from symstep.codegen.program import Program, StateSpec
-from symstep.codegen.spelling import Purpose, number, quoted
 from symstep.codegen.storage import Storage
 from symstep.codegen.tasks import Step, Task, View
-from symstep.codegen.variants import Refusal, Tree, Variant, variants_in
-from symstep.codegen.whole_tensors import Outside, start_of, storage_for, write
 from symstep.rules.language import RuleError, Trace
 
 from .callees import Callees

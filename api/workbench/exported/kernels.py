@@ -6,13 +6,13 @@ from typing import Any
 from symstep.codegen.compiler import plan
 from symstep.codegen.dialects import TRITON, warps_for
 from symstep.codegen.ir import Fact, Fold, Kind, Place, Scope
-from symstep.codegen.merging import merged
 from symstep.codegen.naming import identifier
+from symstep.codegen.plain.merging import merged
+from symstep.codegen.plain.spelling import quoted
+from symstep.codegen.plain.variants import Refusal, Variant
+from symstep.codegen.plain.whole_tensors import storage_for
 from symstep.codegen.program import Exchange, Program
 from symstep.codegen.source import render
-from symstep.codegen.spelling import quoted
-from symstep.codegen.variants import Refusal, Variant
-from symstep.codegen.whole_tensors import storage_for
 
 from .equations import Equations
 from .excerpts import excerpt

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from symstep.codegen.spelling import number, quoted
+from symstep.codegen.plain.spelling import number, quoted
 from symstep.rules.language import Rule
 from symstep.rules.language.hyperparameters import Slots, refuse_unknown
 

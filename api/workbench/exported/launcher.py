@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symstep.runtime.plain_library import widened
+from symstep.runtime.plain.plain_library import widened
 
 # Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
 COMPILER_OPTIONS = {"enable_fp_fusion": False} | (

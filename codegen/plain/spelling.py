@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from symstep.rules.language import Trace, nodes
 
+from ..ir import DType, Fact, Kind, Node, Op, Scope
+from ..lowering import Dataflow
 from . import idioms
-from .ir import DType, Fact, Kind, Node, Op, Scope
-from .lowering import Dataflow
 
 ATOM, POWER, UNARY, PRODUCT, SUM, BITS, COMPARISON = 9, 8, 7, 6, 5, 3, 1
 _INFIX = {

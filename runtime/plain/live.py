@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from . import layout
-from .homes import as_real, is_dtensor
-from .members import Member
+from .. import layout
+from ..homes import as_real, is_dtensor
+from ..members import Member
+from ..state import in_float32
 from .plain_library import seed_of
 from .pure import Job, with_inputs
-from .state import in_float32
 
 
 def _whole(value: Any) -> Any:

@@ -12,7 +12,7 @@ from symstep.rules.language.hyperparameters import Binding
 from symstep.rules.language.trace import Shape
 from symstep.rules.language.tracer import Tracer
 
-from .compiler import STEP, plan
+from ..compiler import STEP, plan
 from .spelling import ATOM, number
 from .whole_tensors import parameter_names, storage_for
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.ir import WEIGHT, DType, Kind, Node, Op, Place
-from symstep.codegen.spelling import Purpose
+from symstep.codegen.plain.spelling import Purpose
 from symstep.rules.language import Trace
 from symstep.rules.language.errors import Location
 
+from ..members import Member
 from . import live, pure
-from .members import Member
 
 _ELEMENTWISE = set(Op) - {Op.REDUCE, Op.EXCHANGE, Op.MATRIX}
 _OPERATIONS = {

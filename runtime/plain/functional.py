@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from symstep.codegen.spelling import Purpose
+from symstep.codegen.plain.spelling import Purpose
 from symstep.codegen.tasks import View
 from symstep.rules.language import Rule
 from symstep.rules.language.hyperparameters import refuse_unknown

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symstep.codegen import model_wide, whole_tensors
+from symstep.codegen import model_wide
 from symstep.codegen.compiler import STEP, plan
 from symstep.codegen.ir import Scope
 from symstep.codegen.lowering import Dataflow, lower
-from symstep.codegen.spelling import Purpose
+from symstep.codegen.plain import whole_tensors
+from symstep.codegen.plain.spelling import Purpose
 from symstep.codegen.storage import Storage
 from symstep.codegen.tasks import Step, Task
 from symstep.rules.language import Trace

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from symstep.codegen.encodings import RESIDUALS
-from symstep.codegen.spelling import Purpose
+from symstep.codegen.plain.spelling import Purpose
 
 from . import live, pure
 

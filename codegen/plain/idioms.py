@@ -6,9 +6,9 @@ Code for whole tensors can say `norm(w)` and `sign(x)`, where a kernel has to sp
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .graph import Graph
-from .ir import TENSOR, DType, Fold, Node, Op
-from .reductions import extent
+from ..graph import Graph
+from ..ir import TENSOR, DType, Fold, Node, Op
+from ..reductions import extent
 
 _DRAWING = (Op.CAST, Op.ADD, Op.MUL, Op.CALL)
 

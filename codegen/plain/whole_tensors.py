@@ -13,13 +13,13 @@ from sympy import sympify
 from symstep.rules.language import Trace
 from symstep.rules.language.trace import Shape
 
+from ..ir import GRADIENT, WEIGHT, Fact, Fold, Kind, Node, Op, Place, reachable
+from ..lowering import Dataflow
+from ..naming import Namespace, suggest
+from ..program import StateSpec
+from ..storage import Storage, shape_for
 from . import idioms
-from .ir import GRADIENT, WEIGHT, Fact, Fold, Kind, Node, Op, Place, reachable
-from .lowering import Dataflow
-from .naming import Namespace, suggest
-from .program import StateSpec
 from .spelling import Form, Purpose, Speller, Text, quoted
-from .storage import Storage, shape_for
 
 NOISE_KEY = "noise_key"
 RESERVED = (

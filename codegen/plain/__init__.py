@@ -1,0 +1,1 @@
+"""Write the graph, before it is cut into stages, as readable torch on whole tensors."""
