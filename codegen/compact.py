@@ -10,7 +10,7 @@ from .encodings import BFLOAT16, Codes, Encoding
 from .formats import STATE_FORMATS
 from .ir import ELEMENT, GROUP_SIZE, DType
 from .program import Program
-from .roles import Role, is_unsigned, roles_of
+from .roles import Role, is_linear, is_unsigned, roles_of
 
 StateFormat = str | Mapping[str, str]
 OTHERS = "*"
@@ -48,6 +48,7 @@ def encodings_for(
         if form == "bfloat16":
             chosen.append((name, BFLOAT16))
         elif form == "int8" and order:
+            axes = () if list(order) == sorted(order) else order
             dtype = DType.U8 if is_unsigned(trace, name) else DType.I8
-            chosen.append((name, Codes(dtype, () if list(order) == sorted(order) else order)))
+            chosen.append((name, Codes(dtype, axes, is_linear(trace, name))))
     return tuple(chosen)

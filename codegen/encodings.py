@@ -13,7 +13,7 @@ from .graph import Graph
 from .ir import GROUP_SIZE, Domain, DType, Kind, Node, Op, Place
 
 RESIDUAL_KEY = "weight_residual"
-CODES, SCALES = "_codes", "_scales"
+CODES, SCALES, LOW = "_codes", "_scales", "_low"
 
 _AS_BITS = {DType.BF16: DType.I16, DType.U8: DType.I8}
 _TWO, _SIGN = 0x40000000, 0x80000000
@@ -46,20 +46,27 @@ class Encoding:
         return (formats.encode(graph, value, _AS_BITS.get(self.dtype, self.dtype), noise),)
 
 
+@dataclass(frozen=True)
 class Residual(Encoding):
-    """The leading bits of an int16: what a float32 weight has beyond its bfloat16."""
+    """What a float32 weight has beyond its bfloat16: the high byte of an int16, or both bytes.
 
-    @property
-    def _dropped_bits(self) -> int:
-        return 16 - 8 * self.dtype.size
+    They lie apart because collectives cannot carry int16.
+    """
+
+    has_low_byte: bool = False
+
+    def parts(self, key: str) -> tuple[Part, ...]:
+        keys = [key, key + LOW] if self.has_low_byte else [key]
+        return tuple(Part(Place(Kind.BUFFER, name), DType.I8) for name in keys)
 
     def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
-        value = graph.cast(parts[0], DType.I32)
-        return graph.apply(Op.SHL, value, self._dropped_bits) if self._dropped_bits else value
+        high, *low = (graph.cast(part, DType.I32) for part in parts)
+        value = graph.apply(Op.SHL, high, 8)
+        return graph.apply(Op.OR, value, graph.apply(Op.AND, low[0], 0xFF)) if low else value
 
     def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
-        value = graph.apply(Op.SHR, value, self._dropped_bits) if self._dropped_bits else value
-        return (graph.cast(value, self.dtype),)
+        parts = [graph.apply(Op.SHR, value, 8)] + [value] * self.has_low_byte
+        return tuple(graph.cast(part, DType.I8) for part in parts)
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,8 @@ class Codes(Encoding):
 
     order: tuple[int, ...] = ()
     """The order of the axes that groups run along, unless it is the row-major one."""
+    is_linear: bool = False
+    """Such a denominator must stay above the rounding noise of the signed state that it divides."""
 
     @property
     def is_signed(self) -> bool:
@@ -115,7 +124,7 @@ class Codes(Encoding):
         top = _at_least(graph, largest, 2.0**-109)  # So that the gain is finite.
         gain = graph.apply(Op.DIV, self._reach, top)
         y = graph.apply(Op.ADD, graph.apply(Op.MUL, magnitude, gain), 2.0)
-        y = y if self.is_signed else _at_least(graph, y, 2.125)
+        y = y if self.is_signed else _at_least(graph, y, 256.0 if self.is_linear else 2.125)
         nudge = noise(self._shift) if noise else 1 << self._shift - 1
         bits = graph.apply(Op.ADD, graph.bitcast(y, DType.I32), nudge)
         code = graph.named(f"{name}_code", graph.apply(Op.SHR, bits, self._shift))
@@ -127,7 +136,7 @@ class Codes(Encoding):
 
 
 BFLOAT16 = Encoding(DType.BF16)
-RESIDUALS = {"split16": Residual(DType.I16), "split8": Residual(DType.I8)}
+RESIDUALS = {"split16": Residual(DType.I8, has_low_byte=True), "split8": Residual(DType.I8)}
 
 
 def groups_in(length: int) -> int:

@@ -149,7 +149,10 @@ class _Lowering:
         if task.skips_nonfinite:
             stores = self._unless_nonfinite(stores, specs)
         graph.owner = "probe"
-        stores |= {probe.place: self._translator.number(probe.value) for probe in task.probes}
+        for probe in task.probes:  # A step taken in parts must keep what earlier parts found.
+            earlier = graph.load(probe.place, DType.F64, TENSOR, "probed")
+            value = self._translator.number(probe.value)
+            stores[probe.place] = graph.where(graph.is_active(), value, earlier)
         graph.owner = "shared"
         shared = (self._translator_for(c.rule).value(c.reduction) for c in task.contributions)
         return self._dataflow(stores, specs, tuple(shared))
@@ -298,5 +301,5 @@ class _Lowering:
             random = partial(self._noise, "weight") if is_random else None
             return {WEIGHT: formats.encode(graph, value, STORED_AS[storage.weight], random)}
         weight, bits = formats.split(graph, value, self._noise("weight", 8) if is_random else None)
-        (low,) = residual.encoding.encode(graph, bits, None)
-        return {WEIGHT: weight, residual.parts[0].place: low}
+        rest = zip(residual.parts, residual.encoding.encode(graph, bits, None), strict=True)
+        return {WEIGHT: weight} | {part.place: value for part, value in rest}

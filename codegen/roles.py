@@ -21,7 +21,7 @@ class Role(StrEnum):
     """Never negative, and under a root or in a denominator."""
     WEIGHTS = "holds weights"
     SUM = "never decays"
-    DELICATE = "could make a root's argument negative, or a denominator zero, if rounded"
+    DELICATE = "has its rounding magnified by a root, a denominator or a preconditioner"
 
 
 @cache
@@ -47,6 +47,14 @@ def roles_of(trace: Trace) -> dict[str, Role]:
 def is_unsigned(trace: Trace, name: str) -> bool:
     nonnegative, safely_used, _ = _signs(trace)
     return name in nonnegative & safely_used
+
+
+@cache
+def is_linear(trace: Trace, name: str) -> bool:
+    """Whether a state grows as the gradient does, and not as its square."""
+    (final,) = (variable.final for variable in trace.state if variable.name == name)
+    small, large = (_sample(trace, g=g)[final] for g in (10**3, 10**6))
+    return _exceeds(large, 30 * small) and _exceeds(30_000 * small, large)
 
 
 def _exceeds(a: Basic, b: Basic) -> bool:
@@ -92,7 +100,7 @@ class _Largest(sympy.Function):
 def _signs(trace: Trace) -> tuple[set[str], set[str], set[str]]:
     """The state that is never negative, and that which reaches roots and denominators.
 
-    The last are split by whether that argument can be shown never to be negative.
+    The last are split by whether that argument can be shown to be free of cancellation.
     """
     nonnegative = {variable.name for variable in trace.state}
     while True:
@@ -112,23 +120,54 @@ def _follow_signs(
 ) -> tuple[dict[Basic, Basic], set[str], set[str]]:
     values = _constants(trace) | {trace.weight: _unknown(False), trace.gradient: _unknown(False)}
     values |= {v.previous: _unknown(v.name in nonnegative) for v in trace.state}
-    sources = {v.previous: {v.name} for v in trace.state}
-    used: dict[bool, set[str]] = {True: set(), False: set()}
-
-    def sources_of(x: Basic) -> set[str]:
-        return set().union(*(sources.get(symbol, ()) for symbol in x.free_symbols))
-
+    # A reduction or another average in between smooths rounding errors, so `near` stops there.
+    far = {v.previous: {v.name} for v in trace.state}
+    near, bare = dict(far), dict(values)
+    averages = {v.final: v.name for v in trace.state}
+    safely_used: set[str] = set()
+    unsafely_used: set[str] = set()
     for assignment in trace.assignments:
-        powers = assignment.value.atoms(sympy.Pow)
-        arguments = [x.base for x in powers if not (x.exp.is_integer and x.exp.is_positive)]
-        for argument in arguments + [x.args[0] for x in assignment.value.atoms(sympy.log)]:
-            used[_is_nonnegative(_substitute(argument, values))] |= sources_of(argument)
-        value = _substitute(assignment.value, values)
-        if value is sympy.nan or not (value.is_Number or isinstance(value, BooleanAtom)):
-            value = _unknown(_is_nonnegative(value)) if isinstance(value, sympy.Expr) else Dummy()
-        values[assignment.symbol] = value
-        sources[assignment.symbol] = sources_of(assignment.value)
-    return values, used[True], used[False]
+        symbol, value = assignment.symbol, assignment.value
+        powers = (x for x in value.atoms(sympy.Pow) if not (x.exp.is_integer and x.exp.is_positive))
+        for argument in (x.args[0] for x in (*powers, *value.atoms(sympy.log))):
+            if _is_nonnegative(_substitute(_unguarded(argument, near), bare)):
+                safely_used |= _sources(argument, far)
+            else:
+                unsafely_used |= _sources(argument, near, past_reductions=False)
+        for product in value.atoms(nodes.Matmul, nodes.Call):
+            if len(mixed := _sources(product, far)) > 1:  # A preconditioner magnifies the noise.
+                unsafely_used |= mixed
+        values[symbol] = _abstracted(_substitute(value, values))
+        bare[symbol] = _abstracted(_substitute(_unguarded(value, near), bare))
+        far[symbol] = _sources(value, far)
+        near[symbol] = _sources(value, near, past_reductions=False)
+        if averages.get(symbol) in near[symbol]:
+            near[symbol], bare[symbol] = {averages[symbol]}, values[symbol]
+    return values, safely_used, unsafely_used
+
+
+def _sources(x: Basic, known: dict[Basic, set[str]], past_reductions: bool = True) -> set[str]:
+    if isinstance(x, nodes.Reduction) and not past_reductions:
+        return set()
+    return known.get(x, set()).union(*(_sources(arg, known, past_reductions) for arg in x.args))
+
+
+def _unguarded(x: Basic, near: dict[Basic, set[str]]) -> Basic:
+    """`Abs`, `Max` and squares keep a difference from going negative, but not from cancelling."""
+    if not (x.args and _sources(x, near, past_reductions=False)) or not isinstance(x, sympy.Expr):
+        return x
+    if isinstance(x, sympy.Piecewise):
+        return sympy.Add(*(_unguarded(arm.expr, near) for arm in x.args))
+    args = [_unguarded(arg, near) for arg in x.args]
+    if isinstance(x, sympy.Abs | sympy.Max):
+        return sympy.Add(*args)
+    return args[0] if x.is_Pow and x.exp.is_even else x.func(*args)
+
+
+def _abstracted(value: Basic) -> Basic:
+    if value is not sympy.nan and (value.is_Number or isinstance(value, BooleanAtom)):
+        return value
+    return _unknown(_is_nonnegative(value)) if isinstance(value, sympy.Expr) else Dummy()
 
 
 def _unknown(is_nonnegative: bool) -> Basic:

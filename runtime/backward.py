@@ -14,6 +14,7 @@ from .gradients import Finder
 BUCKETS = 16
 SMALLEST_BUCKET = 2**22
 """In bytes."""
+_STEPPERS: "weakref.WeakSet[BackwardStepper]" = weakref.WeakSet()
 
 
 class Spent(Tensor):
@@ -29,7 +30,8 @@ class Spent(Tensor):
     def __torch_dispatch__(cls, *args: Any, **keywords: Any) -> NoReturn:
         raise RuntimeError(
             "in_backward=True has already applied and freed this gradient, so nothing can clip, "
-            "unscale, read or add to it. Call step() after each backward pass, or accumulate "
+            "unscale, read or add to it: the weights have moved by it as it was. "
+            "Call step() after each backward pass, or accumulate "
             "inside `with optimizer.accumulating():`. Checkpoint shared weights with "
             "use_reentrant=False."
         )
@@ -46,8 +48,10 @@ class BackwardStepper:
         self._step = weakref.WeakMethod(step)
         self._hooks: dict[Tensor, Any] = {}
         self._arrived: dict[Tensor, Tensor] = {}
+        self._applied: set[Tensor] = set()
         self._arrived_bytes = self._bucket_bytes = 0
         self._lock = threading.Lock()  # Each device's backward has a thread of its own.
+        _STEPPERS.add(self)
         weakref.finalize(self, _remove, self._hooks)
 
     def watch(self, params: Iterable[Tensor]) -> None:
@@ -55,14 +59,16 @@ class BackwardStepper:
         wanted = {p: None for p in params if p.requires_grad and not torch.nn.parameter.is_lazy(p)}
         if wanted.keys() == self._hooks.keys():
             return
-        _remove(self._hooks)
+        for stepper in _STEPPERS:  # A scheduler often keeps a replaced optimizer alive.
+            for param in [p for p in stepper._hooks if stepper is self or p in wanted]:
+                stepper._hooks.pop(param).remove()
         hook = partial(_arrive, weakref.ref(self))
         self._hooks |= {param: param.register_post_accumulate_grad_hook(hook) for param in wanted}
         self._bucket_bytes = max(SMALLEST_BUCKET, sum(p.nbytes for p in wanted) // BUCKETS)
 
     def finish(self) -> bool:
         """Clear the spent gradients, and say whether there were any."""
-        self._arrived, self._arrived_bytes = {}, 0
+        self._arrived, self._arrived_bytes, self._applied = {}, 0, set()
         spent = [param for param in self._hooks if type(param.grad) is Spent]
         for param in spent:
             param.grad = None
@@ -74,6 +80,11 @@ class BackwardStepper:
             return
         if grad.requires_grad:
             raise RuntimeError("in_backward=True cannot be combined with create_graph=True.")
+        if param in self._applied:
+            raise RuntimeError(
+                "in_backward=True has already applied a gradient that no step() followed. Freeze "
+                "the parameters during passes that must not move them, as a GAN's generator pass."
+            )
         with self._lock:
             param.grad = Spent.like(grad)
             self._arrived[param] = grad
@@ -89,6 +100,7 @@ class BackwardStepper:
         arrived = {param: grad for param, grad in arrived.items() if type(param.grad) is Spent}
         if arrived and (step := self._step()):
             step(arrived.get)
+            self._applied.update(arrived)
 
 
 def _arrive(stepper: Callable[[], BackwardStepper | None], param: Tensor) -> None:

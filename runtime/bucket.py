@@ -48,6 +48,7 @@ class Bucket:
             [m.group for m in members], return_inverse=True
         )
         self._device_inputs: list[tuple[int, Tensor, Tensor, list[Tensor]]] = []
+        self._indices: dict[bytes, Tensor] = {}
         self._has_elements = np.array([0 not in member.home.shape for member in members])
         self._sizes = {
             grid: np.array([grid.sizes(member.local.shape) for member in members], dtype=np.int64)
@@ -121,7 +122,7 @@ class Bucket:
 
     def publish(self) -> None:
         if self._uploads:
-            self._uploads.send(self._stale, self.scratch.memory)
+            self._uploads.send(self._stale, (self.scratch.memory, self._indices))
             self._stale.clear()
         for column, rows, choices, tensors in self._device_inputs:
             values = torch.stack([t.detach().reshape(()).to(self.device) for t in tensors])
@@ -144,6 +145,8 @@ class Bucket:
                 order = {key: n for n, key in enumerate(tensors)}
                 choices = np.array([order.get(id(v), -1) for v in values])[self._group_of_row]
                 (lanes,) = np.nonzero(choices >= 0)
-                host = torch.from_numpy(np.stack([lanes, choices[lanes]]))
-                cuda.upload(indices := torch.empty_like(host, device=self.device), host)
+                if (indices := self._indices.get(choices.tobytes())) is None:
+                    host = torch.from_numpy(np.stack([lanes, choices[lanes]]))
+                    cuda.upload(indices := torch.empty_like(host, device=self.device), host)
+                    self._indices[choices.tobytes()] = indices
                 self._device_inputs.append((column, indices[0], indices[1], [*tensors.values()]))

@@ -48,6 +48,9 @@ def restore(
         for key, param in zip(saved["params"], live["params"], strict=True)
     }
     state = {owners.get(key, key): entry for key, entry in checkpoint["state"].items()}
+    for param in owners.values():  # A flattened checkpoint gives {} for a key that it lacks.
+        if entry := state.get(param):
+            state[param] = {k: v for k, v in entry.items() if not (type(v) is dict and not v)}
     members = census.members(merged, state)
     for member in members:
         if state.get(member.param):

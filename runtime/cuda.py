@@ -34,11 +34,11 @@ class Uploads:
         self._reserve: dict[str, torch.Tensor] = {}
         self._is_in_a_graph = False
 
-    def send(self, stale: Iterable[str], scratch: torch.Tensor) -> None:
+    def send(self, stale: Iterable[str], also_read: Any) -> None:
         if is_capturing() and self._reserve:
             for name, staging in self._reserve.items():
                 self._tables[name].copy_(staging.copy_(self._hosts[name]), non_blocking=True)
-            _IN_GRAPHS.append((self._reserve, self._tables, scratch))
+            _IN_GRAPHS.append((self._reserve, self._tables, also_read))
             self._reserve, self._is_in_a_graph = {}, True
         elif is_capturing():
             refuse_capture("it follows another captured step. Take an ordinary one between them")

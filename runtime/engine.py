@@ -14,6 +14,7 @@ from symstep.rules.language import Rule
 
 from . import backends, cuda, flat, layout, refusals
 from .gradients import Finder
+from .homes import ComplexHome
 from .members import Census, GradientKind, Member
 from .offload import Offload
 from .options import Options
@@ -61,7 +62,10 @@ class Engine:
         for device in {member.local.device for member in members}:
             backends.choose(self.options.backend, device)
         if self.options.flatten:
+            for home in (m.home for m in members if isinstance(m.home, ComplexHome)):
+                del home.local  # It would count as an alias of its parameter.
             flat.flatten(owner.param_groups, first_group, [member.param for member in members])
+            members = self.members(owner, first_group)
         if first_group and any(member.has_model_wide_state for member in members):
             members = self.members(owner)
         self.plans.clear()
@@ -98,6 +102,10 @@ class Engine:
 
     def prepare_view(self, owner: Owner, name: str) -> tuple[list[Tensor], Callable[[], None]]:
         """The parameters that have the view, and what writes it over them."""
+        if self._is_partitioned:
+            raise ValueError(
+                "Under ZeroRedundancyOptimizer a view would cover only this rank's part."
+            )
         if not (plan := self.fitting(owner, View(name))):
             members = [member for member in self.members(owner) if name in member.trace.views]
             plan = self.plans[View(name)] = self._prepare(owner, members, View(name))
@@ -114,6 +122,7 @@ class Engine:
     def _step(self, owner: Owner, inputs: Mapping[str, Any], find: Finder) -> None:
         plan = self.plans.get(STEP)
         if plan and plan.run(owner.param_groups, owner.state, inputs, find):
+            self.probes.note(plan.buckets)
             return
         cuda.refuse_capture("its kernels are not ready. Take one step before capturing")
         self.plans.clear()
@@ -126,6 +135,7 @@ class Engine:
             self._run(self._prepare(owner, unstarted, Start()), owner, {}, find)
         self._run(plan, owner, inputs, find)
         self.plans[STEP] = plan
+        self.probes.note(plan.buckets)
 
     def _prepare(self, owner: Owner, members: list[Member], task: Task) -> Plan:
         self._check_disjoint(members)

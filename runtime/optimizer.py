@@ -76,6 +76,7 @@ class Optimizer(torch.optim.Optimizer):
             "weight_format": weight_format,
             "lazy": lazy,
             checkpoint.VERSION_KEY: checkpoint.VERSION,
+            views.VIEW_KEY: "",
         }
         self._aside = views.Aside()
         self._is_built = False
@@ -138,8 +139,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def probed(self) -> dict[str, float]:
         """The last step's value of each probe for each tensor, under "probe/parameter"."""
-        plan = self._engine.plans.get(STEP)
-        return self._engine.probes.read(plan.buckets, self.param_groups) if plan else {}
+        return self._engine.probes.read(self.param_groups)
 
     @contextmanager
     def view(self, name: str) -> Iterator[None]:
@@ -229,6 +229,7 @@ class Optimizer(torch.optim.Optimizer):
 
             require_finite_step(self, inputs)
         self._engine.step(self, inputs)
+        self._engine.probes.finish_step()
         if self._backward:
             self.zero_grad()
 

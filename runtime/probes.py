@@ -21,11 +21,26 @@ class Probes:
 
     def __init__(self, labels: Iterable[Any] = ()) -> None:
         self._wanted = {label: _parse(label) for label in labels}
+        self._moved: dict[Bucket, Any] = {}
+        self._is_finished = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Probes, (list(self._wanted),)
+
+    def note(self, buckets: Sequence[Bucket]) -> None:
+        """Add the tensors of a launch. In backward, and with offload, a step has several."""
+        if self._wanted:
+            moved = {} if self._is_finished else self._moved
+            self._moved = {bucket: moved.get(bucket, False) | bucket.active for bucket in buckets}
+            self._is_finished = False
+
+    def finish_step(self) -> None:
+        self._is_finished = True
 
     def check(self, traces: Iterable[Trace]) -> None:
         known = {name for trace in traces for name in _symbols(trace)}
         for _, name in self._wanted.values():
-            if name not in known:
+            if known and name not in known:  # A lazy module has no equations yet.
                 hint = suggestion(name, known) or f" There are: {', '.join(sorted(known))}."
                 raise ValueError(f"No equation is called `{name}`.{hint}")
 
@@ -37,20 +52,18 @@ class Probes:
             if name in symbols
         )
 
-    def read(self, buckets: Sequence[Bucket], groups: Sequence[Group]) -> dict[str, float]:
+    def read(self, groups: Sequence[Group]) -> dict[str, float]:
         """Waits for the device, once for each bucket."""
         given = (g.get("param_names") or [None] * len(g["params"]) for g in groups)
         params = (param for group in groups for param in group["params"])
         names = dict(zip(params, (name for some in given for name in some), strict=True))
         found = []
-        for bucket in buckets:
+        for bucket, moved in self._moved.items():
             if probes := self.of(bucket.members[0].trace):
                 rows = torch.stack([bucket.slot(probe.place) for probe in probes], 1).tolist()
                 found += [
                     (member.position, f"{probe.label}/{names[member.param] or member.position}", x)
-                    for member, row, is_active in zip(
-                        bucket.members, rows, bucket.active, strict=True
-                    )
+                    for member, row, is_active in zip(bucket.members, rows, moved, strict=True)
                     for probe, x in zip(probes, row, strict=True)
                     if is_active
                 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.compiler import conversion
-from symstep.codegen.encodings import BFLOAT16, CODES, SCALES, Codes, Encoding, Residual
+from symstep.codegen.encodings import BFLOAT16, CODES, LOW, SCALES, Codes, Encoding, Residual
 from symstep.codegen.ir import DType, Kind
 from symstep.codegen.program import StateSpec
 
@@ -32,7 +32,7 @@ def found_in(entry: Mapping[str, Any], spec: StateSpec) -> StateSpec | None:
     if value is None:
         return None
     if isinstance(spec.encoding, Residual):
-        return spec._replace(encoding=Residual(_BYTES.get(dtype, DType.I16)))
+        return spec._replace(encoding=Residual(DType.I8, spec.key + LOW in entry))
     plain = Encoding(DType.F64 if dtype is torch.float64 else DType.F32)
     return spec._replace(encoding=BFLOAT16 if dtype is torch.bfloat16 else plain)
 
@@ -41,7 +41,7 @@ def recode(
     source: Encoding, old: Sequence[Tensor], target: Encoding, new: Sequence[Tensor]
 ) -> None:
     """Write `new` from `old`, a few rows at a time, rounding to the nearest."""
-    if source == target or type(source) is type(target) is Encoding:
+    if source.parts("") == target.parts("") or type(source) is type(target) is Encoding:
         for a, b in zip(old, new, strict=True):
             b.copy_(a.detach().reshape(b.shape))
         return

@@ -14,6 +14,7 @@ from symstep.rules.language import Rule, Trace
 from symstep.rules.language.hyperparameters import Binding, Input, Keyword, Slots
 from symstep.rules.language.trace import Shape
 
+from . import cuda
 from .groups import SETTINGS, Group
 from .members import Member
 from .watch import same_objects
@@ -115,6 +116,7 @@ def with_inputs(numbers: list[list[Any]], inputs: Mapping[str, Any]) -> list[lis
 def _read(tensor: Any) -> Any:
     if not (isinstance(tensor, Tensor) and tensor.is_cpu):
         return tensor
+    cuda.refuse_capture("a hyperparameter is a CPU tensor, and would be frozen. Move it to the GPU")
     if math.isnan(value := float(tensor.item())):
         raise ValueError("A hyperparameter given as a tensor is NaN.")
     return value

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from symstep.rules.language.trace import Shape
@@ -61,12 +64,12 @@ class ShardHome(Home):
         return placed == (self._mesh, self._placed(axes))
 
     def expose(self, local: Tensor, shape: Shape, axes: Axes) -> Tensor:
-        order = layout.axis_order(local)
-        strides = tuple(layout.strides_for(shape, order))
-        placements = self._placed(axes)
-        return DTensor.from_local(
-            local, self._mesh, placements, shape=torch.Size(shape), stride=strides
-        )
+        """Not by `from_local`, which would move offloaded state to the mesh's device."""
+        strides = tuple(layout.strides_for(shape, layout.axis_order(local)))
+        meta = TensorMeta(torch.Size(shape), strides, local.dtype)
+        spec = DTensorSpec(self._mesh, tuple(self._placed(axes)), tensor_meta=meta)
+        with torch.inference_mode(False):
+            return DTensor(local, spec, requires_grad=False)
 
     def localise(self, state: Any, axes: Axes) -> Tensor:
         if self.is_exposed(state, axes):
@@ -82,3 +85,10 @@ class ShardHome(Home):
         if not isinstance(grad, DTensor):
             raise ValueError("The gradient of a DTensor parameter must be a DTensor.")
         return grad.redistribute(self._mesh, self._placements)._local_tensor
+
+
+def reshard_modules() -> None:
+    """A parameter does not know its module, and resharding between passes harms no other."""
+    for module in list(_module_state_mapping):
+        if isinstance(module, FSDPModule):
+            module.reshard()

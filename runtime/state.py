@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symstep.codegen.encodings import RESIDUAL_KEY, Encoding, Part, groups_in
+from symstep.codegen.encodings import LOW, RESIDUAL_KEY, Encoding, Part, groups_in
 from symstep.codegen.ir import DType, Kind, Scope
 from symstep.codegen.program import StateSpec
 from symstep.rules.language.trace import Shape
@@ -68,7 +68,8 @@ def conformed(
         for spec in specs:
             if move := _take(found, spec, member, entry, copy):
                 moves.append(move)
-        found.pop(RESIDUAL_KEY, None)
+        for key in (RESIDUAL_KEY, RESIDUAL_KEY + LOW):  # Of a format that no longer applies.
+            found.pop(key, None)
         entry |= {key: value for key, value in found.items() if key not in entry}
     moves.sort(key=lambda move: move.spec.key)
     _carry_out([move for move in moves if move.spec.domain.is_array], flat.STATE_ALIGNMENT)

@@ -18,6 +18,11 @@ class Slice(torch.nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         weights, gradients = self._flat
+        if (
+            self.numel()
+            and self.data_ptr() != weights.data_ptr() + self._span.start * self.itemsize
+        ):
+            raise RuntimeError("The flat weights have moved. Call unflatten() on them again.")
         flat = weights.grad if gradients is None else gradients
         return None if flat is None else flat.detach()[self._span].view(self.shape)
 

@@ -1,18 +1,19 @@
 """The training weights, set aside while a view stands in their place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .groups import Group
+from .homes import is_dtensor
 
 EVALUATION = "eval"
 WEIGHT_KEY = "training_weight"
 """Where a checkpoint taken inside a view keeps each parameter's training weight."""
-MODE_KEY = "in_eval_mode"
-"""Set in the groups of a checkpoint that was taken between `eval()` and `train()`."""
+VIEW_KEY = "saved_in_view"
+"""Every group has it, since a distributed checkpoint reads only the keys that it finds there."""
 
 
 class Aside:
@@ -27,6 +28,7 @@ class Aside:
     def enter(self, view: str, params: Sequence[Tensor], write: Callable[[], None]) -> None:
         self.view, self.weights = view, {param: param.detach().clone() for param in params}
         write()
+        _forget_gathered(params)
         self._versions = [param._version for param in params]
 
     def leave(self) -> None:
@@ -47,8 +49,7 @@ class Aside:
 
     def save_in(self, checkpoint: dict[str, Any], groups: Sequence[Group]) -> None:
         for saved, live in zip(checkpoint["param_groups"], groups, strict=True):
-            if self.view == EVALUATION:
-                saved[MODE_KEY] = True
+            saved[VIEW_KEY] = self.view or ""
             for key, param in zip(saved["params"], live["params"], strict=True):
                 if param in self.weights:
                     checkpoint["state"][key][WEIGHT_KEY] = self.weights[param]
@@ -62,8 +63,15 @@ class Aside:
                 raise ValueError(f"The checkpoint's `{WEIGHT_KEY}` lacks its parameter's shape.")
         if not found and self.view not in (None, EVALUATION):
             self.require_training_weights("load a checkpoint of training weights")
-        modes = [group.pop(MODE_KEY, False) for group in groups]
-        view = EVALUATION if found and any(modes) else None
+        saved_in = groups[0].get(VIEW_KEY) if groups else None
+        if saved_in and not found:
+            raise ValueError(
+                f"The checkpoint was taken inside the view {saved_in!r}, and its training weights "
+                "were not read. Enter that view before asking for the state to load into."
+            )
+        for group in groups:
+            group[VIEW_KEY] = ""
+        view = EVALUATION if saved_in == EVALUATION else None
         return Aside(view, {param: weight.to(param.dtype) for param, weight in found.items()})
 
     def take_over_from(self, earlier: "Aside") -> None:
@@ -77,3 +85,12 @@ class Aside:
     def _put_back(self) -> None:
         for param, weight in self.weights.items():
             param.copy_(weight)
+        _forget_gathered(self.weights)
+
+
+def _forget_gathered(params: Iterable[Tensor]) -> None:
+    """After a forward pass with no backward, FSDP2 keeps the weights that it gathered."""
+    if any(map(is_dtensor, params)):
+        from .shards import reshard_modules
+
+        reshard_modules()

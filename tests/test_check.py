@@ -208,3 +208,12 @@ def test_the_debug_option_blames_a_line_and_writes_nothing():
     with pytest.raises(FloatingPointError, match=r"test_check.py:\d+.*parameter 1.*`ratio = "):
         optimizer.step()
     assert optimizer.state[params[0]]["step"] == 1
+
+
+@pytest.mark.parametrize("faulty_rank", [1, 2])
+def test_a_mistake_in_the_branch_for_one_rank_is_not_passed_over(faulty_rank):
+    def branching(w, g, s):
+        return w - (g.T if w.ndim == faulty_rank else g)
+
+    with pytest.raises(symstep.RuleError, match="transpose"):
+        symstep.check(symstep.rule(branching), backends=["torch"])

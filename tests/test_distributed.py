@@ -15,6 +15,12 @@ def test_replicas_and_partitions(tmp_path):
     on_ranks(2, tmp_path, "ddp", "zero", "fsdp1")
 
 
+def test_views_and_other_forms_of_checkpoint_under_fsdp2(tmp_path):
+    on_ranks(
+        2, tmp_path, "views_under_fsdp2", "whole_and_flattened_state_dicts", "torchs_checkpoint"
+    )
+
+
 def test_shards_give_the_result_of_one_process(tmp_path):
     pytest.importorskip("triton")
     cases = "collectives_are_batched", "one_ranks_nan_stops_all_and_partial_gradients_are_summed"

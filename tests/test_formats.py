@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import sympy
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -103,16 +104,36 @@ def test_a_second_moment_decays(state_format, device):
     )
 
 
-def test_an_outlier_does_not_make_its_neighbours_explode(backend):
-    p = torch.zeros(64, 32)
-    optimizer = symstep.optim.Adam([p], lr=1, eps=1e-12, state_format="int8", backend=backend)
-    for scale in (1e-4, 1e-4, 1e-9):
-        p.grad = torch.full_like(p, scale)
-        p.grad[:, 0] = 1e3
-        before = p.clone()
-        optimizer.step()
-        # The coarsest first moment over the smallest root of a second moment that codes allow.
-        assert (p - before).abs().max() < 2.2
+@rule
+def centred(w, g, s, *, lr=1.0):
+    s.m, s.v = 0.9 * s.m + 0.1 * g, 0.9 * s.v + 0.1 * g**2
+    s.variance = sympy.Max(s.v - s.m**2, 0)
+    return w - lr * g / (sympy.sqrt(s.variance) + 1e-8)
+
+
+@rule
+def unsure(w, g, s, *, lr=1.0):
+    s.v = 0.9 * s.v + 0.1 * g * abs(g)
+    return w - lr * g / (sympy.sqrt(abs(s.v)) + 1e-8)
+
+
+@pytest.mark.parametrize(
+    "chosen", [*rules.CATALOGUE.values(), centred, unsure], ids=lambda r: r.name
+)
+def test_an_outlier_does_not_make_its_neighbours_explode(chosen):
+    def largest_move(state_format):
+        torch.manual_seed(0)
+        p, moves = torch.zeros(16, 32), []
+        optimizer = symstep.Optimizer([p], chosen, state_format=state_format, backend="torch")
+        for _ in range(5):
+            p.grad = (1 + 0.3 * torch.randn_like(p)) * torch.tensor([1e4] + [1e-2] * 31)
+            before = p.clone()
+            optimizer.step()
+            moves.append((p - before).abs().max())
+        return max(moves)
+
+    # The coarsest step of a first moment is about twice the least that its denominator can be.
+    assert largest_move("int8") <= 3 * largest_move("float32")
 
 
 @pytest.mark.parametrize("weight_format", ["stochastic", "split16", "split8"])
@@ -132,7 +153,8 @@ def test_split16_follows_float32_to_the_bit(backend):
     wide = symstep.optim.AdamW(masters, backend=backend)
     run(ours, wide, steps=6)
     for p, master in zip(params, masters, strict=True):
-        bits = p.detach().float().view(torch.int32) + ours.state[p]["weight_residual"]
+        high, low = (ours.state[p][f"weight_residual{suffix}"].int() for suffix in ("", "_low"))
+        bits = p.detach().float().view(torch.int32) + high * 256 + low % 256
         assert_same(bits.view(torch.float32), master)
         torch.testing.assert_close(p, master.bfloat16())
 
@@ -232,11 +254,7 @@ def test_a_checkpoint_loads_into_any_format_and_layout(source, target):
             ours, theirs = (decoded(o, key, index) for o in (second, first))
             assert (ours - theirs).norm() <= theirs.norm() / 32
     if source != target and "stochastic" not in source + target:
-        wide, narrow = sorted(
-            (o.state[params_of(o)[4]]["weight_residual"] for o in (first, second)),
-            key=lambda x: -x.itemsize,
-        )
-        assert_same((wide >> 8).to(torch.int8), narrow)
+        assert_same(*(o.state[params_of(o)[4]]["weight_residual"] for o in (first, second)))
 
 
 def test_torch_goes_on_from_a_float32_checkpoint_and_formats_change_mid_run():

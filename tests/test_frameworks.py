@@ -90,6 +90,27 @@ def test_torch_compile_around_the_model_or_the_training_step(whole_step):
     assert_close(params_of(ours), params_of(theirs[1]))
 
 
+def test_a_whole_graph_cannot_hold_the_step():
+    (_, optimizer), _ = twins()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(optimizer.step, backend="eager", fullgraph=True)()
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_parameters_that_are_swapped_or_pointed_into_a_vector_are_followed(swaps, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swaps)
+    pairs = twins()
+    for model, optimizer in pairs:
+        for _ in range(2):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            vector = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+            torch.nn.utils.vector_to_parameters(vector / 2, model.parameters())
+            model.load_state_dict(copy.deepcopy(model.state_dict()), assign=swaps)
+    assert_close(*(list(model.parameters()) for model, _ in pairs))
+
+
 def test_a_model_moved_after_its_optimizer_was_built():
     pairs = twins()
     for model, optimizer in pairs:
@@ -109,7 +130,7 @@ def test_a_model_moved_after_its_optimizer_was_built():
 )
 def test_complex_parameters_step_and_checkpoint_as_in_torch(name, settings, backend):
     start = [torch.randn(shape, dtype=torch.complex64) for shape in [(), (5,), (3, 4)]]
-    ours = getattr(symstep.optim, name)(clones(start), backend=backend, **settings)
+    ours = getattr(symstep.optim, name)(clones(start), backend=backend, flatten=True, **settings)
     theirs = getattr(torch.optim, name)(clones(start), **settings)
     for _ in range(2):
         for _ in range(2):
@@ -148,6 +169,9 @@ def test_a_trainers_flat_buffers_keep_their_norms_per_tensor(is_given, backend):
     assert flat.count_nonzero() == 22
     with pytest.raises(ValueError, match="Tensor 1 does not lie within"):
         symstep.unflatten(flat, [(20,), (11,)])
+    flat.data = flat.clone()
+    with pytest.raises(RuntimeError, match="have moved"):
+        ours.step()
 
 
 def test_accelerate_saves_every_flattened_tensor_and_resumes(tmp_path):
@@ -233,7 +257,11 @@ def test_lightning_clips_schedules_and_resumes(tmp_path):
     def fit(package, epochs, resume=None):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
         trainer = lightning.Trainer(
-            max_epochs=epochs, gradient_clip_val=0.1, accelerator="cpu", **quiet
+            max_epochs=epochs,
+            gradient_clip_val=0.1,
+            accelerator="cpu",
+            precision="bf16-mixed",
+            **quiet,
         )
         trainer.fit(
             model := Line(package), torch.utils.data.DataLoader(torch.eye(4), 2), ckpt_path=resume

@@ -162,3 +162,32 @@ def test_offload_refuses_a_bad_gradient_before_any_bucket_is_stepped():
     with pytest.raises(ValueError, match="dense gradients"):
         optimizer.step()
     assert_same(snapshot(optimizer), before)
+
+
+def test_a_pass_that_was_meant_to_be_thrown_away_is_noticed():
+    net = Tied()
+    optimizer = symstep.optim.SGD(net.parameters(), in_backward=True)
+    net(batch()).backward()
+    net.zero_grad()
+    with pytest.raises(RuntimeError, match=r"no step\(\) followed"):
+        net(batch()).backward()
+    optimizer.step()
+
+
+def test_a_new_optimizer_takes_over_from_one_that_is_still_alive():
+    net = Tied()
+    old, new = (symstep.optim.AdamW(net.parameters(), in_backward=True) for _ in range(2))
+    net(batch()).backward()
+    assert [o.state[net.table.weight]["step"] for o in (old, new)] == [0, 1]
+
+
+@pytest.mark.parametrize("option", ["in_backward", "offload"])
+def test_probes_cover_a_step_that_is_taken_in_parts(option):
+    params = parameters([(20,)] * 3)
+    optimizer = symstep.optim.SGD(params, backend="torch", **{option: True})
+    optimizer.probe("g")
+    for count in (3, 2):
+        optimizer.zero_grad()
+        sum((n + 1) * p.sum() for n, p in enumerate(params[:count])).backward()
+        optimizer.step()
+        assert optimizer.probed() == {f"g/{n}": n + 1 for n in range(count)}

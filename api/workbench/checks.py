@@ -159,7 +159,7 @@ def _models(rule: Rule, values: dict[str, Any], shapes: Any) -> list[tuple[Shape
                 plan(trace, storage_for(trace, tuple(shape), "float32"), STEP)
                 alike.setdefault(trace, []).append(tuple(shape))
             except RuleError as error:
-                if shapes is not None:
+                if shapes is not None or error.is_mistake:
                     raise
                 errors.append(error)
         if alike:

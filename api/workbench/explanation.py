@@ -52,7 +52,9 @@ def _about(rule: Rule, trace: Trace, storage: Storage) -> Iterator[str]:
     program = plan(trace, storage, STEP)
     rounding = f" ({storage.weight_format})" * storage.weight.endswith("16")
     yield f"Rule {rule.name}, on {storage.weight} weights{rounding}"
-    yield f"State: {sum(map(_bytes_per_element, program.state)):.3g} bytes a parameter"
+    others = any(spec.scope in (Scope.AXIS, Scope.MATRIX) for spec in program.state)
+    size = sum(map(_bytes_per_element, program.state))
+    yield f"State: {size:.3g} bytes a parameter" + ", and arrays of other shapes" * others
     yield from _table([_state_row(spec, trace) for spec in program.state])
     fused = sum(stage.scope is not Scope.MATRIX for stage in program.kernels)
     yield f"A step: {fused} launches, moving {program.bytes_per_element:.3g} bytes a parameter"
@@ -74,7 +76,7 @@ def _state_row(spec: StateSpec, trace: Trace) -> Sequence[str]:
     role = roles_of(trace).get(spec.key, Role.SIGNED)
     is_exact = spec.domain == ELEMENT and role not in (Role.SIGNED, Role.UNSIGNED)
     note = f"compact only if named, as it {role}" if is_exact else ""
-    return spec.key, spec.encoding.dtype, f"for {per}", note
+    return spec.key, " + ".join(part.dtype for part in spec.parts), f"for {per}", note
 
 
 def _stage_row(stage: Stage | Exchange) -> Sequence[str]:

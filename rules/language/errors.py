@@ -22,6 +22,8 @@ class RuleError(ValueError):
     """A rule cannot be compiled as written. The message gives the place and the way out."""
 
     depends_on_shape = False
+    is_mistake = False
+    """Not the rule's own refusal of a shape, which it raises itself or by unpacking `w.shape`."""
 
     def __init__(self, problem: str, location: Location | None = None, rule: str = "") -> None:
         super().__init__(problem, location, rule)
@@ -55,6 +57,11 @@ def raised_at(error: BaseException) -> Location | None:
     steps = traceback.walk_tb(error.__traceback__)
     places = [Location(f.f_code.co_filename, line) for f, line in steps if is_user_frame(f)]
     return places[-1] if places else None
+
+
+def is_refusal(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, ValueError | IndexError | AssertionError) and is_user_frame(frame)
 
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:

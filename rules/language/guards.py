@@ -153,6 +153,6 @@ def explain(error: Exception) -> str:
     if isinstance(error, TypeError | AttributeError):
         advice = (
             " Values in a rule are SymPy expressions, not tensors: use SymPy's functions and "
-            "symstep's `where`, `norm`, `mean`, `size` and `matmul`."
+            "symstep's `where`, `norm`, `mean`, `size`, `matmul` and `transpose`."
         )
     return f"{type(error).__name__}: {text.rstrip('.')}.{advice}"

@@ -104,7 +104,7 @@ class Rule:
         try:
             return self.trace(**values)
         except RuleError as error:
-            for rank in (1, 3, 4) if error.depends_on_shape else ():
+            for rank in (1, 3, 4) if error.depends_on_shape and not error.is_mistake else ():
                 with contextlib.suppress(RuleError):
                     return self.trace(EXAMPLE_SHAPE[:1] * rank, **values)
             raise

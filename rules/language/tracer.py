@@ -12,7 +12,7 @@ import sympy
 from sympy import Expr, Symbol
 from sympy.core.parameters import distribute
 
-from .errors import Location, RuleError, callers, is_user_frame, raised_at, suggestion
+from .errors import Location, RuleError, callers, is_refusal, is_user_frame, raised_at, suggestion
 from .guards import explain, guarding_python_operators
 from .hyperparameters import Binding, Keyword, Slots
 from .labels import member_name, unused_name
@@ -87,7 +87,7 @@ class Tracer:
             known = error if isinstance(error, RuleError) else RuleError(explain(error))
             location = known.location or raised_at(error) or declared_at
             placed = RuleError(known.problem, location, self._name)
-            placed.depends_on_shape = bool(self._asked)
+            placed.depends_on_shape, placed.is_mistake = bool(self._asked), not is_refusal(error)
             raise placed from (None if known is error else error)
         finally:
             TRACER.reset(token)

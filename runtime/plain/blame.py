@@ -54,7 +54,10 @@ class NonFiniteError(FloatingPointError):
 def require_finite_step(optimizer: Any, inputs: Mapping[str, Any]) -> None:
     """Raise `NonFiniteError` if the next step would store NaN or infinity. Nothing is written."""
     if fault := first_fault(optimizer, inputs):
-        raise NonFiniteError(fault)
+        grads = (job.gradient for job in live.jobs_of(optimizer, inputs).values())
+        is_spoilt = any(grad is not None and not grad.isfinite().all() for grad in grads)
+        if not (is_spoilt and optimizer._engine.options.skip_nonfinite):
+            raise NonFiniteError(fault)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -103,6 +103,17 @@ def zero():
     assert_same(*(list(model.parameters()) for model in models))
     with pytest.raises(RuleError, match="ZeroRedundancyOptimizer shows each rank only some"):
         build(models[0], rules.clipped(rules.sgd))
+    with pytest.raises(ValueError, match="only this rank's part"):
+        build(models[0], rules.schedule_free_sgd).optim.eval()
+
+
+def torchs_checkpoint():
+    theirs, ours = sharded_network(), sharded_network()
+    train(theirs, reference := torch.optim.AdamW(theirs.parameters()), range(2))
+    dcp.save(both(theirs, reference), checkpoint_id=FOLDER / "torch")
+    optimizer = symstep.optim.AdamW(ours.parameters(), backend="torch")
+    load(ours, optimizer, "torch", dcp.DefaultLoadPlanner(allow_partial_load=True))
+    assert_close(*map(steps_on_given_gradients, (ours, theirs), (optimizer, reference)))
 
 
 def fsdp1():
@@ -132,6 +143,47 @@ def fsdp2():
         assert_trains_as_one_process(model, optimizer, rule)
     with pytest.raises(ValueError, match="DTensor"):
         symstep.optim.AdamW(model.parameters(), flatten=True)
+
+
+def views_under_fsdp2():
+    def build(model):
+        return model, symstep.Optimizer(
+            model.parameters(), rules.schedule_free_sgd, lr=0.1, backend="torch"
+        )
+
+    pairs = build(sharded_network()), build(network())
+    for (model, optimizer), own in zip(pairs, (True, False), strict=True):
+        for _ in range(2):
+            train(model, optimizer, range(2), own)
+            with optimizer.view("eval"), torch.no_grad():
+                model(torch.ones(40).double())
+    expected = list(pairs[1][0].parameters())
+    assert_close([whole(p) for p in pairs[0][0].parameters()], expected)
+    pairs[0][1].eval()
+    dcp.save(both(*pairs[0]), checkpoint_id=FOLDER / "view")
+    model, optimizer = build(sharded_network())
+    with pytest.raises(ValueError, match="Enter that view"):
+        load(model, optimizer, "view")
+    optimizer.eval()
+    load(model, optimizer, "view")
+    optimizer.train()
+    assert_close([whole(p) for p in model.parameters()], expected)
+
+
+def whole_and_flattened_state_dicts():
+    for options in ({"full_state_dict": True}, {"flatten_optimizer_state_dict": True}):
+        models = [sharded_network(torch.bfloat16) for _ in range(2)]
+        settings = {"momentum": 0.9, "state_format": "int8", "weight_format": "split16"}
+        first, second = (
+            symstep.optim.SGD(m.parameters(), backend="torch", **settings) for m in models
+        )
+        train(models[0], first, range(2))
+        options = StateDictOptions(**options)
+        weights, state = copy.deepcopy(get_state_dict(models[0], first, options=options))
+        set_state_dict(
+            models[1], second, model_state_dict=weights, optim_state_dict=state, options=options
+        )
+        assert_same(*map(steps_on_given_gradients, models, (first, second)))
 
 
 def fsdp2_over_tensor_parallel():
@@ -256,19 +308,28 @@ def save():
     for name in CHECKPOINTED:
         model, optimizer = checkpointed(name)
         train(model, optimizer, range(3))
-        dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=FOLDER / name)
+        dcp.save(both(model, optimizer), checkpoint_id=FOLDER / name)
         expected = steps_on_given_gradients(model, optimizer)
         if not dist.get_rank():
             torch.save(expected, FOLDER / f"{name}.pt")
 
 
+def both(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def load(model, optimizer, name, planner=None):
+    saved = both(model, optimizer)
+    dcp.load(saved, checkpoint_id=FOLDER / name, planner=planner)
+    set_state_dict(
+        model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+    )
+
+
 def resume():
     for name in CHECKPOINTED:
         model, optimizer = checkpointed(name)
-        dcp.load(
-            saved := dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=FOLDER / name
-        )
-        set_state_dict(model, optimizer, model_state_dict=saved[0], optim_state_dict=saved[1])
+        load(model, optimizer, name)
         assert_same(steps_on_given_gradients(model, optimizer), torch.load(FOLDER / f"{name}.pt"))
 
 
