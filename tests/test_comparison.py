@@ -6,7 +6,6 @@ import sys
 import pytest
 import schedulefree
 import torch
-from scipy.optimize import rosen
 from sympy import Eq, symbols
 
 import symstep
@@ -49,7 +48,7 @@ def test_each_run_is_the_one_that_torch_makes():
     for run in result.runs["sgd"]:
         end = descend_rosenbrock(torch.optim.SGD, lr=run.lr, momentum=0.5)
         assert run.path[-1] == pytest.approx(end)
-        assert run.final_loss == pytest.approx(rosen(end))
+        assert run.final_loss == pytest.approx(pytest.importorskip("scipy.optimize").rosen(end))
     assert [(name, run.lr) for name, run in result.best.items()] == [("sgd", 1e-3), ("adam", 1e-3)]
     assert "try a higher lr" in repr(result)
 

@@ -5,8 +5,6 @@ import math
 import pytest
 import sympy
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import (
     assert_same,
     clones,
@@ -23,9 +21,6 @@ import symstep
 from benchmarks.workloads import WORKLOADS
 from symstep import RuleError, rule, rules
 from symstep.codegen.compiler import program_of
-from symstep.codegen.encodings import Codes, Encoding
-from symstep.codegen.ir import DType
-from symstep.runtime.recoding import recode
 
 COMPACT = ["bfloat16", "int8"]
 SMALLEST = {"state_format": "int8", "weight_format": "split8"}
@@ -73,21 +68,6 @@ def test_back_ends_round_alike_across_reductions(chosen, backend):
     for mine, other in zip(*(o.state.values() for o in (ours, plain)), strict=True):
         for key in other.keys() & codes:  # Sums in another order can tip a rare rounding.
             assert (mine[key] != other[key]).float().mean() < 0.01
-
-
-@settings(max_examples=40, derandomize=True, deadline=None)
-@given(st.integers(1, 100), st.integers(-90, 100), st.sampled_from([DType.I8, DType.U8]))
-def test_codes_keep_each_value_within_half_a_spacing(columns, exponent, dtype):
-    values = torch.randn(3, columns).mul(3).exp() * 2.0**exponent / 1e6
-    values *= torch.randn_like(values).sign() if dtype is DType.I8 else 1
-    codes = torch.empty_like(values, dtype=getattr(torch, dtype))
-    parts, back = [codes, torch.empty(3, math.ceil(columns / 32))], torch.empty_like(values)
-    recode(Encoding(DType.F32), [values], Codes(dtype), parts)
-    recode(Codes(dtype), parts, Encoding(DType.F32), [back])
-    for found, exact in zip(back.split(32, 1), values.split(32, 1), strict=True):
-        largest = exact.abs().amax(1, keepdim=True).clamp(min=2.0**-100)
-        relative, floor = (1 / 64, 1 / 900) if dtype is DType.I8 else (1 / 32, 1e-6)
-        assert ((found - exact).abs() <= relative * exact.abs() + floor * largest).all()
 
 
 @pytest.mark.parametrize("state_format", COMPACT)

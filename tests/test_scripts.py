@@ -48,6 +48,18 @@ def test_the_gpu_check_rehearses_on_the_cpu(tmp_path):
     assert "torch fused" in cell["checked_against"]
 
 
+def test_the_tests_load_with_nothing_but_the_runtime_dependencies():
+    """As on a machine for the GPU check."""
+    absent = "hypothesis scipy sklearn matplotlib safetensors expecttest timm transformers google"
+    script = f"""
+import sys, pytest
+sys.modules.update(dict.fromkeys({absent.split()}))
+sys.exit(pytest.main(["--collect-only", "-q", "-m", "on_device", "-p", "no:cacheprovider"]))
+"""
+    done = python("-c", script, cwd=ROOT, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert "test_cuda.py" in done.stdout
+
+
 def test_a_classifier_trains_from_a_solver_file(tmp_path):
     text = python(ROOT / "examples/caffe_digits.py", cwd=tmp_path).stdout
     assert float(re.findall(r"accuracy (\S+)", text)[-1]) > 0.9

@@ -7,7 +7,6 @@ import subprocess
 
 import pytest
 import sympy
-from matplotlib.mathtext import MathTextParser
 from support import ROOT, python
 from sympy import Eq, Rational, sqrt, symbols
 from sympy.parsing.sympy_parser import T, parse_expr
@@ -105,7 +104,7 @@ def test_printed_arithmetic_reads_back_to_the_same_value():
 
 
 def test_matplotlib_parses_the_catalogues_formulas():
-    parser = MathTextParser("path")
+    parser = pytest.importorskip("matplotlib.mathtext").MathTextParser("path")
     for name in ("adamw", "adafactor", "nadam", "sgld", "sm3"):
         for line in Typeset(CATALOGUE[name].trace()).lines:
             parser.parse(f"${line.left} = {line.right}$")
