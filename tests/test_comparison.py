@@ -4,7 +4,6 @@ import math
 import sys
 
 import pytest
-import schedulefree
 import torch
 from sympy import Eq, symbols
 
@@ -55,7 +54,9 @@ def test_each_run_is_the_one_that_torch_makes():
 
 def test_a_schedule_free_rule_is_judged_at_its_average():
     (run,) = compare([schedule_free_adamw], lr=0.1).best.values()
-    assert run.path[-1] == pytest.approx(descend_rosenbrock(schedulefree.AdamWScheduleFree, lr=0.1))
+    assert run.path[-1] == pytest.approx(
+        descend_rosenbrock(pytest.importorskip("schedulefree").AdamWScheduleFree, lr=0.1)
+    )
 
 
 def test_a_run_that_diverges_stops_and_is_never_the_best():

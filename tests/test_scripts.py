@@ -51,6 +51,7 @@ def test_the_gpu_check_rehearses_on_the_cpu(tmp_path):
 def test_the_tests_load_with_nothing_but_the_runtime_dependencies():
     """As on a machine for the GPU check."""
     absent = "hypothesis scipy sklearn matplotlib safetensors expecttest timm transformers google"
+    absent += " schedulefree prodigyopt pytorch_optimizer adam_atan2_pytorch accelerate lightning"
     script = f"""
 import sys, pytest
 sys.modules.update(dict.fromkeys({absent.split()}))
