@@ -48,7 +48,9 @@ def train(start: Any, rows: torch.Tensor, rule: str, label: str, steps: int) -> 
 
 
 def plot(results: dict[str, dict[str, dict[int, float]]], file: Path) -> None:
-    figure, axes = pyplot.subplots(2, len(results), figsize=(9, 5), sharex=True, squeeze=False)
+    figure, axes = pyplot.subplots(
+        2, len(results), figsize=(9, 5), sharex=True, layout="constrained"
+    )
     for (rule, runs), (top, bottom) in zip(results.items(), axes.T, strict=True):
         for label, losses in runs.items():
             top.plot(list(losses), list(losses.values()), label=label)
@@ -57,8 +59,7 @@ def plot(results: dict[str, dict[str, dict[int, float]]], file: Path) -> None:
         top.set(title=rule, ylabel="held-out loss")
         bottom.axhspan(-1, 1, color="0.93", zorder=0)
         bottom.set(xlabel="step", ylabel="% above float32")
-    axes[0, 0].legend()
-    figure.tight_layout()
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(file, dpi=90)
 
 

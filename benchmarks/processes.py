@@ -1,8 +1,8 @@
 """Measurements that need a process of their own. Each prints one number."""
 
-import resource
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ def peak(device: str, mode: str) -> None:
         optimizer.zero_grad()
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not getrusage, whose peak is inherited from the parent.
+    on_host = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     print((torch.cuda.max_memory_allocated() if device == "cuda" else on_host) / 1e6)
 
 
