@@ -111,7 +111,7 @@ DIALECTS = {dialect.name: dialect for dialect in (TRITON, NUMBA, TORCH, IR)}
 
 
 def dialect_for(stage: Stage, program: Program, backend: Dialect) -> Dialect:
-    """Beside compact state, exact division would be a fifth of a GPU kernel, for nothing."""
+    """Beside compact state, exact division gains nothing, and costs a third of the registers."""
     if stage.scope is Scope.MATRIX and backend is not IR:
         return TORCH
     has_stairs = any(x.op is Op.CALL and x.attribute in _STAIRS for x in stage.body)

@@ -141,6 +141,10 @@ class Program:
         return f"its state `{shared[0]}` belongs to the whole model" if shared else None
 
     @property
+    def array_state(self) -> frozenset[str]:
+        return frozenset(spec.key for spec in self.state if spec.domain.is_array)
+
+    @property
     def has_rounded_state(self) -> bool:
         return any(s.encoding.dtype.size < 4 and s.key != RESIDUAL_KEY for s in self.state)
 

@@ -88,12 +88,7 @@ class Engine:
         members = plan.members if plan else self.members(owner)
         at_once = self.options.skip_nonfinite or any(m.program.why_not_in_parts for m in members)
         homes, work = [member.home for member in members], partial(self._step, owner, inputs)
-        self._offload.run(
-            homes,
-            find if self._needs_gradients else None,
-            work,
-            at_once or not self._needs_gradients,
-        )
+        self._offload.run(homes, find if self._needs_gradients else None, work, at_once)
 
     def view_names(self, owner: Owner) -> list[str]:
         plan = self.fitting(owner, STEP)
@@ -112,7 +107,7 @@ class Engine:
         work = partial(self._run, plan, owner, {})
         write = partial(work, grad_of)
         if self._offload:
-            write = partial(self._offload.run, [m.home for m in plan.members], None, work, True)
+            write = partial(self._offload.run, [m.home for m in plan.members], None, work)
         return [member.param for member in plan.members], write
 
     def fitting(self, owner: Owner, task: Task) -> Plan | None:

@@ -68,11 +68,12 @@ class Offload:
         homes: Sequence[Any],
         find: Finder | None,
         work: Callable[[Finder], None],
-        at_once: bool,
+        at_once: bool = False,
     ) -> None:
         """Call `work` for each bucket, while the next arrives and the last leaves.
 
-        The weights are fetched on every step, so that edits to them are respected.
+        The weights are fetched on every step, so that edits to them are respected. Work that needs
+        no gradients covers every parameter, and so waits for them all.
         """
         cuda.refuse_capture("offloaded state is stepped by the CPU")
         grads = {home: find(home.param) if find else None for home in homes}
@@ -85,7 +86,7 @@ class Offload:
             sources = [home.param for home in bucket] + [grads[home] for home in bucket if find]
             arrivals.append((bucket, self._link(bucket).fetch(hosts, sources)))
         try:
-            for batch in [arrivals] if at_once else ([arrival] for arrival in arrivals):
+            for batch in [arrivals] if at_once or not find else ([arrival] for arrival in arrivals):
                 for _, wait in batch:
                     wait()
                 work({home.param: grads[home] for bucket, _ in batch for home in bucket}.get)

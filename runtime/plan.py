@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from symstep.codegen import model_wide
-from symstep.codegen.compiler import STEP, plan
+from symstep.codegen.compiler import plan
 from symstep.codegen.dialects import DIALECTS
 from symstep.codegen.ir import WEIGHT, Scope
 from symstep.codegen.tasks import Probe, Step, Task
@@ -41,9 +41,9 @@ class Plan:
         rules: Mapping[str, Rule],
         members: Sequence[Member],
         backend: str,
-        task: Task = STEP,
-        needs_gradients: bool = True,
-        probes_of: Callable[[Trace], tuple[Probe, ...]] = lambda trace: (),
+        task: Task,
+        needs_gradients: bool,
+        probes_of: Callable[[Trace], tuple[Probe, ...]],
     ) -> None:
         self.members = members
         self._needs_gradients = needs_gradients and isinstance(task, Step)
@@ -158,13 +158,11 @@ def _buckets(
             storage = sparse.choose_rows(
                 member, groups[member.group]["lazy"], owed[member.trace], name
             )
-        if (
-            name == "torch" and not storage.sharded
-        ):  # It indexes tensors logically, whatever their layout.
+        # torch indexes a tensor logically, whatever its layout.
+        if name == "torch" and not storage.sharded:
             storage = replace(storage, permuted_dims=0)
-        alike.setdefault(
-            (member.trace, storage, member.local.device, member.home.kind, name), []
-        ).append(member)
+        key = member.trace, storage, member.local.device, member.home.kind, name
+        alike.setdefault(key, []).append(member)
     for (trace, storage, _, _, name), batch in alike.items():
         own = task
         if isinstance(task, Step):

@@ -36,7 +36,7 @@ def choose_rows(
     if is_lazy and obstacle:
         with member.blamed():
             raise RuleError(f"lazy=True cannot skip the rows without a gradient: {obstacle}.")
-    arrays = frozenset(spec.key for spec in member.program.state if spec.domain.is_array)
+    arrays = member.program.array_state
     if not obstacle and (is_lazy or sparsity.ignores_zero_gradients(trace, arrays)):
         rows = Rows.LISTED
     else:

@@ -106,12 +106,10 @@ def _collectives(trace: Trace, storage: Storage) -> str:
 
 
 def _laziness(trace: Trace, program: Program) -> str:
-    arrays = frozenset(spec.key for spec in program.state if spec.domain.is_array)
     if obstacle := sparsity.why_not_lazy(trace):
         return _verdict(obstacle)
-    return "yes, " + (
-        "automatically" if sparsity.ignores_zero_gradients(trace, arrays) else "with lazy=True"
-    )
+    is_automatic = sparsity.ignores_zero_gradients(trace, program.array_state)
+    return "yes, automatically" if is_automatic else "yes, with lazy=True"
 
 
 def _verdict(obstacle: str | None) -> str:

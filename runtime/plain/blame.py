@@ -53,11 +53,15 @@ class NonFiniteError(FloatingPointError):
 
 def require_finite_step(optimizer: Any, inputs: Mapping[str, Any]) -> None:
     """Raise `NonFiniteError` if the next step would store NaN or infinity. Nothing is written."""
-    if fault := first_fault(optimizer, inputs):
-        grads = (job.gradient for job in live.jobs_of(optimizer, inputs).values())
-        is_spoilt = any(grad is not None and not grad.isfinite().all() for grad in grads)
-        if not (is_spoilt and optimizer._engine.options.skip_nonfinite):
-            raise NonFiniteError(fault)
+    if (fault := first_fault(optimizer, inputs)) and not _is_skipped(optimizer, inputs):
+        raise NonFiniteError(fault)
+
+
+def _is_skipped(optimizer: Any, inputs: Mapping[str, Any]) -> bool:
+    if not optimizer._engine.options.skip_nonfinite:
+        return False
+    grads = (job.gradient for job in live.jobs_of(optimizer, inputs).values())
+    return any(grad is not None and not grad.isfinite().all() for grad in grads)
 
 
 @torch.no_grad()
