@@ -18,8 +18,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-import platformdirs
-
 T = TypeVar("T")
 Build = Callable[[ModuleType, Path | None], T]
 """Makes kernels from the imported source. It may keep binaries in the folder, if given one."""
@@ -59,8 +57,9 @@ def load(key: Key, build: Build[T], device: Any = None) -> T:
 
 
 def _root() -> Path:
-    base = os.environ.get("SYMSTEP_CACHE_DIR") or platformdirs.user_cache_dir("symstep")
-    root = Path(base).expanduser().absolute() / "kernels"
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"  # As for torch's own.
+    base = os.environ.get("SYMSTEP_CACHE_DIR") or f"{caches}/symstep"
+    root = Path(os.path.expanduser(base)).absolute() / "kernels"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = root.stat()
     if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):

@@ -2,12 +2,12 @@
 
 import contextlib
 import inspect
+import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 from sympy import Eq
 
 from .bare import BareEquations
@@ -182,13 +182,15 @@ class Rule:
         module = getattr(self.function, "__module__", None) or ""
         if module.startswith("symstep.") and vars(sys.modules[module]).get(self.name) is self:
             return pkgutil.resolve_name, (f"{module}:{self.name}",)
+        import cloudpickle  # Only here: torch does not bring it, and a step must not need it.
+
         # By value, since no other process can import a function from a notebook or a closure.
         parts = self.name, self.function, list(self.keywords.values()), self.location, self.__doc__
         return _restore, (cloudpickle.dumps(parts),)
 
 
 def _restore(pickled: bytes) -> Rule:
-    return Rule.from_function(*cloudpickle.loads(pickled))
+    return Rule.from_function(*pickle.loads(pickled))
 
 
 def rule(function: Callable[..., Any]) -> Rule:
