@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_close, assert_same, clones, give_gradients, parameters, run
+from support import assert_close, assert_same, clones, give_gradients, parameters, python, run
 from test_layouts import LAYOUTS, SHAPE
 
 import symstep
@@ -130,3 +130,25 @@ def test_the_gradients_dtype_may_change_between_steps(backend):
         expected -= p.grad.float()
         optimizer.step()
     assert_same(p, expected)
+
+
+EVERY_HALF = """
+import torch, symstep
+def step(rule, w, g):
+    w.grad_dtype, w.grad = g.dtype, g
+    symstep.Optimizer([w], symstep.rule(rule), weight_format="nearest").step()
+    return w
+halves = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16)
+exact = halves.float()
+ties = (exact[:-1] + exact[1:]) / 2
+values = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), exact * 1.1])
+for given, dtype in ((halves, torch.float32), (values, torch.float16)):
+    found = step(lambda w, g, s: g, torch.zeros(len(given), dtype=dtype), given)
+    torch.testing.assert_close(found, given.to(dtype), rtol=0, atol=0, equal_nan=True)
+    assert (found.signbit() == given.signbit())[given == 0].all()
+print("as torch")
+"""
+
+
+def test_float16_needs_no_instructions_of_its_own():
+    assert python("-c", EVERY_HALF, NUMBA_CPU_NAME="generic").stdout == "as torch\n"

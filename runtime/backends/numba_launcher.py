@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding
+import llvmlite
 import numba
 import numpy as np
 import torch
@@ -13,12 +13,10 @@ from symstep.codegen.source import render
 
 from .. import cache, libtorch, simd
 from ..bucket import Blocks, Bucket
+from ..simd.processor import processor
 
 _HELPERS = cache.digest(Path(simd.__file__).parent.glob("*.py"))
 _TOOLS = f"numba {numba.__version__}, llvmlite {llvmlite.__version__}, torch {torch.__version__}"
-_TARGET = (
-    f"{llvmlite.binding.get_host_cpu_name()} {llvmlite.binding.get_host_cpu_features().flatten()}"
-)
 
 # Threads split the work by shares of equal cost, counted in elements.
 _SHARE_COST = 16384
@@ -30,7 +28,7 @@ class Launcher:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         source = render(bucket.program, "numba")
-        key = cache.Key(source.text, _HELPERS, _TOOLS, _TARGET)
+        key = cache.Key(source.text, _HELPERS, _TOOLS, repr(processor()))
         module = cache.load(key, lambda module, folder: module)
         self._kernels = [getattr(module, name) for name in source.kernels]
         self._context = np.array([*(t.data_ptr() for t in bucket.tables.values()), 0], np.int64)

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 from symstep.codegen.functions import PRIMITIVES
 
 from ..libtorch import address_of
+from .processor import processor
 from .vector import Emitter, Vector, call, common, convert, gather, lane, lanewise, pick
 
 _INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt"}
@@ -67,7 +68,7 @@ def _emit(name: str, context: Any, builder: ir.IRBuilder, vector: Vector, *args:
     if name in ("maximum", "minimum"):
         return extreme(builder, ">" if name == "maximum" else "<", *args)
     bits = vector.dtype.bitwidth
-    features = context.codegen().magic_tuple()[2].split(",")
+    features = processor().features
     register_bits = next((n for feature, n in _REGISTER_BITS.items() if feature in features), 0)
     symbol = _sleef(name, bits, register_bits)
     if vector.lanes == 1 or not binding.address_of_symbol(symbol):

@@ -17,10 +17,12 @@ from numba.extending import lower_builtin, models, register_model
 
 from symstep.codegen.ir import GROUP_SIZE
 
+from . import half
+
 LANES = GROUP_SIZE
 """So a group of codes is one vector, and a CPU has several registers' work in flight."""
 
-_FLOATS = {16: ir.HalfType(), 32: ir.FloatType(), 64: ir.DoubleType()}
+_FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
 _INDEX = ir.IntType(32)
 
 
@@ -33,7 +35,8 @@ class Vector(types.Type):
 
     @property
     def is_float(self) -> bool:
-        return isinstance(self.dtype, types.Float)
+        """float16 is only ever stored, and is held as its bits: see `half`."""
+        return self.dtype in (types.float32, types.float64)
 
     @property
     def llvm(self) -> ir.VectorType:
@@ -84,7 +87,12 @@ def convert(builder: ir.IRBuilder, value: ir.Value, source: types.Type, to: Vect
     """Turn a number or a vector into another vector type."""
     if not isinstance(source, Vector):
         value, source = gather(builder, [value]), Vector(types.unliteral(source), 1)
-    if source.dtype != to.dtype:
+    if source.dtype != to.dtype and types.float16 in (source.dtype, to.dtype):
+        single = Vector(types.float32, source.lanes)
+        if source.dtype == types.float16:
+            return convert(builder, half.widen(builder, value), single, to)
+        value = half.narrow(builder, convert(builder, value, source, single))
+    elif source.dtype != to.dtype:
         if source.is_float != to.is_float:
             change = builder.fptosi if source.is_float else builder.sitofp
         elif source.dtype.bitwidth < to.dtype.bitwidth:
