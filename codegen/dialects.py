@@ -120,7 +120,6 @@ def dialect_for(stage: Stage, program: Program, backend: Dialect) -> Dialect:
 
 
 def warps_for(stage: Stage, warp_size: int) -> int:
-    """A tensor stage reads and then rewrites scalars, which is free of races only in one warp."""
     elements = prod(TRITON.tile(stage.grid)) if stage.grid else 0
     for_a_thread = max(8, 16 // stage.narrowest)  # At least one 16-byte access to each array.
     return max(1, elements // for_a_thread // warp_size)

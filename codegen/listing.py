@@ -92,6 +92,10 @@ class Listing:
         return self.writing(*ARRAYS)
 
     @property
+    def overwrites_what_it_reads(self) -> bool:
+        return not self.stage.writes.keys().isdisjoint(self.stage.reads.values())
+
+    @property
     def addressed(self) -> list[Access]:
         """One access for each place that is reached through an address."""
         by_column = {a.column: a for a in self.reads + self.writes if a.address}
