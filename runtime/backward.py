@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from . import cuda
 from .gradients import Finder
 
 BUCKETS = 16
@@ -47,10 +48,11 @@ class BackwardStepper:
         self.is_paused = False
         self._step = weakref.WeakMethod(step)
         self._hooks: dict[Tensor, Any] = {}
-        self._arrived: dict[Tensor, Tensor] = {}
+        self._arrived: dict[Tensor, tuple[Tensor, Any]] = {}
+        """Each gradient, with the CUDA stream that it arrived on."""
         self._applied: set[Tensor] = set()
         self._arrived_bytes = self._bucket_bytes = 0
-        self._lock = threading.Lock()  # Each device's backward has a thread of its own.
+        self._lock = threading.RLock()  # Each device's backward has a thread of its own.
         _STEPPERS.add(self)
         weakref.finalize(self, _remove, self._hooks)
 
@@ -78,6 +80,7 @@ class BackwardStepper:
         grad = param.grad
         if self.is_paused or grad is None:
             return
+        cuda.refuse_capture("in_backward=True chooses its buckets as the gradients arrive")
         if grad.requires_grad:
             raise RuntimeError("in_backward=True cannot be combined with create_graph=True.")
         if param in self._applied:
@@ -87,7 +90,7 @@ class BackwardStepper:
             )
         with self._lock:
             param.grad = Spent.like(grad)
-            self._arrived[param] = grad
+            self._arrived[param] = grad, cuda.stream_of(grad)
             self._arrived_bytes += param.nbytes
             if self._arrived_bytes >= self._bucket_bytes:
                 self._flush()
@@ -95,12 +98,14 @@ class BackwardStepper:
                 torch.autograd.Variable._execution_engine.queue_callback(self._flush)
 
     def _flush(self) -> None:
-        arrived, self._arrived, self._arrived_bytes = self._arrived, {}, 0
-        # A pass that raised can leave gradients here, which the user has cleared since.
-        arrived = {param: grad for param, grad in arrived.items() if type(param.grad) is Spent}
-        if arrived and (step := self._step()):
-            step(arrived.get)
-            self._applied.update(arrived)
+        with self._lock:
+            arrived, self._arrived, self._arrived_bytes = self._arrived, {}, 0
+            # A pass that raised can leave gradients here, which the user has cleared since.
+            arrived = {param: x for param, x in arrived.items() if type(param.grad) is Spent}
+            if arrived and (step := self._step()):
+                cuda.take_over(arrived.values())
+                step({param: grad for param, (grad, _) in arrived.items()}.get)
+                self._applied.update(arrived)
 
 
 def _arrive(stepper: Callable[[], BackwardStepper | None], param: Tensor) -> None:

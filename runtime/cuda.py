@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -54,6 +55,71 @@ def current(device: torch.device) -> AbstractContextManager[Any]:
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
     return nullcontext()
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+class Timeline:
+    """Keeps an optimizer's work on each device in order, whichever streams it is given.
+
+    A user orders the weights and the gradients between streams, but cannot see the tables.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[torch.device, torch.cuda.Stream] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Timeline, ()
+
+    def join(self, devices: Iterable[torch.device] = ()) -> None:
+        """Make the current streams wait for the earlier work, and follow these devices too."""
+        for device in devices:
+            if device.type == "cuda" and device not in self._last:
+                self._last[device] = torch.cuda.current_stream(device)
+        if self._last and not is_capturing():  # A capture begins by waiting for the device.
+            for device, last in self._last.items():
+                if (stream := torch.cuda.current_stream(device)) != last:
+                    stream.wait_stream(last)
+                    self._last[device] = stream
+
+
+class Lifetimes:
+    """Keeps torch from reusing freed memory while another stream's kernels still need it."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._tensors: dict[torch.device, set[torch.Tensor]] = {}
+        for tensor in filter(attrgetter("is_cuda"), tensors):
+            self._tensors.setdefault(tensor.device, set()).add(tensor)
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def extend_to_current_streams(self) -> None:
+        for device, tensors in self._tensors.items():
+            stream = torch.cuda.current_stream(device)
+            if stream not in self._streams and not is_capturing():
+                for tensor in tensors:
+                    tensor.record_stream(stream)
+                self._streams.add(stream)
+
+
+def stream_of(tensor: torch.Tensor) -> torch.cuda.Stream | None:
+    """The current stream of a tensor's device, if that has streams."""
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+
+def take_over(arrivals: Iterable[tuple[torch.Tensor, torch.cuda.Stream | None]]) -> None:
+    """Let the current streams use and then free tensors, each made on the stream beside it."""
+    waited = set()
+    for tensor, source in arrivals:
+        if source is not None:
+            stream = torch.cuda.current_stream(tensor.device)
+            if source != stream and source not in waited:
+                stream.wait_stream(source)
+                waited.add(source)
+            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+                part.record_stream(stream)
 
 
 class Link:

@@ -32,6 +32,7 @@ class Engine:
         self.options, self.probes = options, Probes()
         self.census = Census(takes_frozen=not needs_gradients)
         self.plans: dict[Task, Plan] = {}
+        self.timeline = cuda.Timeline()
         self._needs_gradients = needs_gradients
         self._last_seen: dict[Tensor, Entry] = {}
         self._offload = Offload() if options.offload else None
@@ -53,6 +54,7 @@ class Engine:
     def members(self, owner: Owner, first_group: int = 0) -> list[Member]:
         members = self.census.members(owner.param_groups, owner.state, first_group)
         refusals.check(members, self.rules, self.options, self._is_partitioned)
+        self.timeline.join({member.param.device for member in members})
         return members
 
     def admit(self, owner: Owner, first_group: int) -> None:
@@ -77,10 +79,12 @@ class Engine:
         self._last_seen = {p: marks(e) for p, e in owner.state.items() if isinstance(p, Tensor)}
 
     def complete_state(self, owner: Owner) -> None:
+        self.timeline.join()
         if not self.fitting(owner, STEP):
             self._keep_state(owner, self.members(owner))
 
     def step(self, owner: Owner, inputs: Mapping[str, Any], find: Finder = grad_of) -> None:
+        self.timeline.join()
         if not self._offload:
             self._step(owner, inputs, find)
             return

@@ -5,11 +5,12 @@ safetensors refuses them, and `torch.save` writes the whole buffer for each.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from . import cuda
 from .groups import Group, label
 from .homes import is_dtensor
 
@@ -19,7 +20,8 @@ PARAMETER_ALIGNMENT = 256
 LARGEST_BUFFER = 2**28
 """In bytes. It bounds the memory needed twice while parameters move."""
 
-_MARK = "_is_symstep_slice"
+_BUFFER = "_symstep_buffer"
+"""The attribute of a slice's storage that holds its flat buffer."""
 
 
 class Request(NamedTuple):
@@ -46,10 +48,23 @@ def allocate(requests: Sequence[Request], alignment: int) -> Iterator[tuple[int,
             for position, offset in batch:
                 shape, strides, dtype, _, nbytes = requests[position]
                 own = storage[skip + offset : skip + offset + nbytes]
-                setattr(own, _MARK, True)
+                setattr(own, _BUFFER, buffer)
+                own._share_cuda_ = _refuse_sharing
                 tensor = torch.empty(0, dtype=dtype, device=device).set_(own, 0, shape, strides)
                 tensors.append((position, tensor))
         yield from tensors
+
+
+def allocation_of(tensor: Tensor) -> Tensor:
+    """The tensor that torch's allocator knows: the flat buffer for a slice of one."""
+    return getattr(tensor.untyped_storage(), _BUFFER, tensor)
+
+
+def _refuse_sharing() -> NoReturn:
+    raise RuntimeError(
+        "CUDA can share only whole allocations between processes, and this tensor is a part of a "
+        "symstep optimizer's flat buffer. Send its `.clone()`, or for weights use flatten=False."
+    )
 
 
 def _batches(
@@ -82,7 +97,7 @@ def _why_immovable(param: Tensor) -> str | None:
     if is_dtensor(param):
         return "it is a DTensor, whose shards FSDP2 keeps hold of. Leave it"
     storage = param.untyped_storage()
-    if hasattr(storage, _MARK):
+    if hasattr(storage, _BUFFER):
         return None
     if storage.nbytes() != param.nbytes:
         return "it is a view of a larger buffer. Give it a clone"
@@ -110,7 +125,9 @@ def flatten(groups: Sequence[Group], first_group: int, params: Sequence[Tensor])
         for index, param in enumerate(group["params"]):
             if param.requires_grad or param in trained:
                 _check_movable(param, label(groups, number, index))
-    moving = [param for param in params if not hasattr(param.untyped_storage(), _MARK)]
+    moving = [param for param in params if not hasattr(param.untyped_storage(), _BUFFER)]
     requests = [Request.like(param, param.dtype) for param in moving]
     for position, home in allocate(requests, PARAMETER_ALIGNMENT):
-        moving[position].data = home.copy_(moving[position].detach())
+        home.copy_(moving[position].detach())
+        cuda.wait_for(home.device)  # The old memory is about to be freed, whichever stream has it.
+        moving[position].data = home

@@ -24,12 +24,19 @@ class MatrixLauncher:
         self._equations: dict[Any, str] = {}
         self._check_calls()
 
+    @property
+    def needs_the_host(self) -> bool:
+        """A branch is taken by the host, and nothing is known of what a user's function does."""
+        program = self._bucket.program
+        stages = (stage for stage in program.kernels if stage.scope is Scope.MATRIX)
+        return bool(program.callees) or any(map(_switches, stages))
+
     @torch.no_grad()
     def launch(self, kernel: int) -> None:
         """Tensors that take the same branches go together. Finding them waits for the device."""
         bucket, stage = self._bucket, self._bucket.program.kernels[kernel]
         (rows,) = np.nonzero(bucket.active & (0 not in self._home.shape))
-        switches = [node for node in stage.reads if node.dtype is DType.BOOL]
+        switches = _switches(stage)
         taken = [(bucket.slot(stage.reads[node]) != 0).tolist() for node in switches]
         batches: dict[tuple[bool, ...], list[int]] = {}
         for row in rows.tolist():
@@ -43,9 +50,8 @@ class MatrixLauncher:
         skipped = {key for key, guard in stage.guards.items() if not case[guard]}
         if skipped >= stage.writes.keys():
             return
-        index: Any = slice(None) if len(rows) == len(bucket.members) else rows
         wanted = {x: p for x, p in stage.reads.items() if x not in case and x not in skipped}
-        values: dict[Node, Any] = {x: self._read(x, p, rows, index) for x, p in wanted.items()}
+        values: dict[Node, Any] = {x: self._read(x, p, rows) for x, p in wanted.items()}
         if shards := [x for x, place in wanted.items() if self._sharded_axes(place)]:
             axes = [self._sharded_axes(wanted[x]) for x in shards]
             wholes = gathered([values[x] for x in shards], axes, self._home)
@@ -62,7 +68,7 @@ class MatrixLauncher:
             if place.kind is Kind.BUFFER:
                 torch._foreach_copy_([bucket.entries[row][place.key] for row in rows], list(result))
             elif place.kind is Kind.SLOT:
-                bucket.slot(place)[index] = result.flatten().to(bucket.device).double()
+                _put(bucket.slot(place), rows, result.flatten().to(bucket.device))
             else:
                 target = bucket.scratch.stacked(place)
                 padding = (1,) * (target.ndim - result.ndim)
@@ -70,7 +76,7 @@ class MatrixLauncher:
                 if axes_cut := self._sharded_axes(place):
                     whole = place.key.domain.shape_for(self._home.shape)
                     result = result.expand(-1, *whole)[(slice(None), *self._home.window(axes_cut))]
-                target[index] = result if index is not rows else result.to(target.dtype)
+                _put(target, rows, result)
 
     def _sharded_axes(self, place: Place) -> tuple[int, ...]:
         if place.kind is not Kind.SCRATCH:
@@ -78,13 +84,13 @@ class MatrixLauncher:
         domain = place.key.domain
         return tuple(a for a in self._home.sharded if domain == ELEMENT or a in domain.extent)
 
-    def _read(self, node: Node, place: Place, rows: list[int], index: Any) -> Tensor:
+    def _read(self, node: Node, place: Place, rows: list[int]) -> Tensor:
         bucket = self._bucket
         if place.kind is Kind.BUFFER:
             return torch.stack([bucket.entries[row][place.key] for row in rows])
         if place.kind is Kind.SCRATCH:
-            return bucket.scratch.stacked(place)[index]
-        values = bucket.slot(place)[index].to(self._device, getattr(torch, node.dtype))
+            return _take(bucket.scratch.stacked(place), rows)
+        values = _take(bucket.slot(place), rows).to(self._device, getattr(torch, node.dtype))
         return values.view(-1, *node.domain.extent)
 
     def _check_calls(self) -> None:
@@ -97,6 +103,22 @@ class MatrixLauncher:
                 self._equations[callee] = node.owner
                 with member.blamed(node.owner):
                     _try_out(callee, node, self._device)
+
+
+def _switches(stage: Stage) -> list[Node]:
+    return [node for node in stage.reads if node.dtype is DType.BOOL]
+
+
+def _take(stack: Tensor, rows: list[int]) -> Tensor:
+    """Not `stack[rows]`, which would send the list to the device, and wait for it."""
+    return stack if len(rows) == len(stack) else torch.stack([stack[row] for row in rows])
+
+
+def _put(stack: Tensor, rows: list[int], values: Tensor) -> None:
+    if len(rows) == len(stack):
+        stack.copy_(values)
+    else:
+        torch._foreach_copy_([stack[row] for row in rows], list(values))
 
 
 def _try_out(callee: Any, node: Node, device: torch.device) -> None:

@@ -139,6 +139,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def probed(self) -> dict[str, float]:
         """The last step's value of each probe for each tensor, under "probe/parameter"."""
+        self._engine.timeline.join()
         return self._engine.probes.read(self.param_groups)
 
     @contextmanager
@@ -200,6 +201,7 @@ class Optimizer(torch.optim.Optimizer):
             (self._aside,) = aside
 
         self._complete_groups()
+        self._engine.timeline.join()
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(put_state, prepend=True),
@@ -260,6 +262,7 @@ class Optimizer(torch.optim.Optimizer):
         if name and name not in self._engine.view_names(self):
             known = ", ".join(map(repr, self._engine.view_names(self))) or "none"
             raise ValueError(f"There is no view {name!r}. This optimizer's rules have: {known}.")
+        self._engine.timeline.join()
         self._aside.leave()
         if name:
             self._aside.enter(name, *self._engine.prepare_view(self, name))

@@ -1,6 +1,6 @@
 """A plan: the buckets and launches of a step, valid until a tensor or a variant changes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -13,10 +13,11 @@ from symstep.codegen import model_wide
 from symstep.codegen.compiler import plan
 from symstep.codegen.dialects import DIALECTS
 from symstep.codegen.ir import WEIGHT, Scope
+from symstep.codegen.program import STATE
 from symstep.codegen.tasks import Probe, Step, Task
 from symstep.rules.language import Rule, RuleError, Trace
 
-from . import backends, cuda, sparse
+from . import backends, cuda, flat, sparse
 from .bucket import Bucket
 from .exchange import interleave
 from .gradients import DenseGradients, Finder, Gradients, NoGradients
@@ -60,10 +61,7 @@ class Plan:
                 self._work.append(partial(matrices[bucket].launch, item[1]))
             else:
                 self._work.append(partial(self._launchers[item[0]].launch, item[1]))
-        self._needs_the_host = bool(matrices) or any(
-            bucket.members[0].storage.sparse_dims or bucket.device.type == "cpu"
-            for bucket in self.buckets
-        )
+        self._why_not_captured = _why_not_captured(self.buckets, matrices.values())
         self._agreements = _agreements(self.buckets)
         self._settings = Settings(groups, rules, members)
         self._inputs = any(rules[group["rule"]].inputs for group in groups)
@@ -77,6 +75,7 @@ class Plan:
             )
         params = [member.param for member in self.members]
         self._snapshot = Snapshot(groups, state, params, self._needs_gradients)
+        self._lifetimes = cuda.Lifetimes(self._memory())
 
     def fits(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> bool:
         return self._snapshot.holds(groups, state) and self._settings.refresh(groups)
@@ -89,10 +88,11 @@ class Plan:
         find: Finder,
     ) -> bool:
         """Do the task. If this plan no longer fits, write nothing and return False."""
+        self._lifetimes.extend_to_current_streams()  # Also for a new plan's reading of old state.
         if not self.fits(groups, state):
             return False
-        if self._needs_the_host:
-            cuda.refuse_capture("sparse gradients, matrix stages and the CPU all need the host")
+        if cuda.is_capturing():
+            self._check_capture()
         try:
             for bucket, gradients in zip(self.buckets, self._gradients, strict=True):
                 if (found := gradients.read(find)) is None:
@@ -110,6 +110,20 @@ class Plan:
     def numbers(self) -> list[list[Any]]:
         """Each group's hyperparameters, when last looked at."""
         return self._settings.numbers
+
+    def _check_capture(self) -> None:
+        if self._why_not_captured:
+            cuda.refuse_capture(self._why_not_captured)
+        if any(bucket.device.index != torch.cuda.current_device() for bucket in self.buckets):
+            cuda.refuse_capture("a graph records one device, and a parameter lies on another")
+
+    def _memory(self) -> Iterator[Tensor]:
+        """All that the optimizer has allocated on GPUs for this plan's kernels."""
+        for bucket in (bucket for bucket in self.buckets if bucket.device.type == "cuda"):
+            yield from (*bucket.tables.values(), bucket.scratch.memory)
+            for place in bucket.program.places(*STATE):
+                yield from (flat.allocation_of(entry[place.key]) for entry in bucket.entries)
+            yield from (flat.allocation_of(member.local) for member in bucket.members)
 
     def _launch(self) -> None:
         for bucket in self.buckets:
@@ -174,6 +188,16 @@ def _buckets(
             size = max(1, most // max(1, prod(batch[0].home.shape)))
         for start in range(0, len(batch), size):
             yield Bucket(program, batch[start : start + size], groups, DIALECTS[name])
+
+
+def _why_not_captured(buckets: Sequence[Bucket], matrices: Iterable[MatrixLauncher]) -> str | None:
+    if any(bucket.device.type == "cpu" for bucket in buckets):
+        return "some parameters lie on the CPU"
+    if any(bucket.members[0].storage.sparse_dims for bucket in buckets):
+        return "the host counts the rows of a sparse gradient"
+    if any(launcher.needs_the_host for launcher in matrices):
+        return "the host runs `call`, and chooses the branches of matrix work"
+    return None
 
 
 def _agreements(buckets: Sequence[Bucket]) -> dict[tuple[str, str], set[tuple[int, int]]]:

@@ -1,6 +1,8 @@
 """Compile a program's Triton kernels for a target. This needs no GPU."""
 
+import atexit
 import re
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,7 +59,7 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
                 function = ASTSource(getattr(module, name), SIGNATURE)
                 kernels.append(triton.compile(function, target, options))
                 if device is not None:
-                    kernels[-1][1, 1, 1]  # Builds the launcher now, not in the middle of a step.
+                    _load(kernels[-1])
         return kernels
 
     return cache.load(_key(source.text, repr(target)), build, device)
@@ -69,6 +71,14 @@ def interpret_program(program: Program) -> list[Any]:
     return [getattr(module, name) for name in source.kernels]
 
 
+def _load(kernel: Any) -> None:
+    """Build the launcher and load the binary now, and not in the middle of a step."""
+    with _needing_a_c_compiler():
+        kernel[1, 1, 1]
+    # Triton would unload it while the interpreter is being torn down, and print a traceback.
+    atexit.register(setattr, kernel, "module", None)
+
+
 def _key(source: str, target: str) -> cache.Key:
     return cache.Key(source, _HELPERS, f"triton {triton.__version__}", target)
 
@@ -78,10 +88,24 @@ def _start_driver() -> None:
     """Triton compiles a helper on first use, which needs a folder even if home is read-only."""
 
     def start(module: ModuleType, folder: Path | None) -> None:
-        with _binaries_in(folder):
+        with _binaries_in(folder), _needing_a_c_compiler():
             triton.runtime.driver.active.get_current_target()
 
     cache.load(_key("", "driver"), start)
+
+
+@contextmanager
+def _needing_a_c_compiler() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, FileNotFoundError, subprocess.CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "Triton could not build its launcher, which needs a C compiler and Python's headers. "
+            "Install them (on Debian or Ubuntu: `apt install gcc python3-dev`), or name a compiler "
+            f'in CC. Without one, pass backend="torch". The cause: {error}'
+        ) from error
 
 
 @contextmanager

@@ -83,3 +83,10 @@ def test_a_second_process_reuses_numbas_binaries_and_survives_their_damage(folde
 def test_kernels_work_with_no_cache_and_on_a_processor_without_vector_extensions(folder):
     (folder / "kernels").write_text("a file in the way")
     assert python("-c", STEP, NUMBA_CPU_NAME="generic").stdout == "40.0 [0, 0]\n"
+
+
+def test_a_step_needs_no_package_that_torch_triton_and_numba_do_not_bring():
+    absent = (
+        "import sys; sys.modules.update(dict.fromkeys(['cloudpickle', 'platformdirs', 'rich']))"
+    )
+    assert python("-c", absent + STEP).stdout.startswith("40.0")

@@ -1,14 +1,19 @@
 """What only a GPU can show. These run in the GPU check."""
 
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 from support import (
+    RAGGED,
     assert_close,
     assert_same,
     clones,
     give_gradients,
     parameters,
     params_of,
+    python,
     run,
     snapshot,
 )
@@ -16,7 +21,12 @@ from support import (
 import symstep
 from symstep import rules
 
-RULES = [rules.adamw, rules.clipped(rules.lamb), rules.adafactor]
+RULES = [rules.adamw, rules.clipped(rules.lamb), rules.adafactor, rules.muon]
+
+
+def parameters_for(rule):
+    """Matrices of one shape are stepped as a batch."""
+    return parameters([(8, 4), (3, 5), (3, 5), (3, 5), (33, 67)] if rule is rules.muon else RAGGED)
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +37,8 @@ def on_a_gpu(device):
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_a_step_never_waits_for_the_device(rule):
-    optimizer = symstep.Optimizer(parameters(), rule, lr=torch.tensor(0.1), skip_nonfinite=True)
+    options = {"lr": torch.tensor(0.1), "skip_nonfinite": True}
+    optimizer = symstep.Optimizer(parameters_for(rule), rule, **options)
     run(optimizer)
     give_gradients(params_of(optimizer))
     params_of(optimizer)[2].grad = None
@@ -40,6 +51,7 @@ def test_a_step_never_waits_for_the_device(rule):
     assert [int(entry["step"]) for entry in optimizer.state.values()] == [2, 2, 1, 2, 2]
 
 
+@pytest.mark.streams
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_a_captured_iteration_follows_a_tensor_rate_between_ordinary_steps(rule):
     def iterate(optimizer):
@@ -48,7 +60,7 @@ def test_a_captured_iteration_follows_a_tensor_rate_between_ordinary_steps(rule)
             p.grad = p.detach().sin()
         optimizer.step()
 
-    start, lr = parameters(), torch.tensor(0.1)
+    start, lr = parameters_for(rule), torch.tensor(0.1)
     ours, plain = (symstep.Optimizer(clones(start), rule, lr=lr) for _ in range(2))
     iterate(ours), iterate(plain)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -60,9 +72,41 @@ def test_a_captured_iteration_follows_a_tensor_rate_between_ordinary_steps(rule)
     assert_same(snapshot(ours), snapshot(plain))
 
 
-@pytest.mark.parametrize(("rule", "options"), [(rules.muon, {}), (rules.sgd, {"offload": True})])
-def test_steps_that_need_the_host_refuse_capture(rule, options):
-    run(optimizer := symstep.Optimizer(parameters([(4, 4)]), rule, **options))
+@pytest.mark.parametrize(
+    ("rule", "options", "reason"),
+    [
+        (rules.soap, {}, "branches of matrix work"),
+        (rules.sgd, {"offload": True}, "stepped by the CPU"),
+        (rules.sgd, {"in_backward": True}, "in_backward=True chooses"),
+    ],
+)
+def test_steps_that_need_the_host_refuse_capture_and_change_nothing(rule, options, reason):
+    def iterate():
+        optimizer.zero_grad()
+        weight.square().sum().backward()
+        optimizer.step()
+
+    (weight,) = parameters([(4, 4)])
+    optimizer = symstep.Optimizer([weight], rule, **options)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        iterate()
+        before = snapshot(optimizer)
+        with (
+            pytest.raises(RuntimeError, match=f"cannot be captured.*{reason}"),
+            torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
+        ):
+            iterate()
+        assert_same(snapshot(optimizer), before)
+        iterate()
+        assert optimizer.state[weight]["step"] == 2
+
+
+@pytest.mark.parametrize("elsewhere", ["cpu", "cuda:1"])
+def test_a_graph_refuses_parameters_that_it_would_not_record(elsewhere):
+    if elsewhere != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    run(optimizer := symstep.optim.SGD([torch.ones(3), torch.ones(3, device=elsewhere)]))
     with (
         pytest.raises(RuntimeError, match="cannot be captured"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
@@ -70,16 +114,17 @@ def test_steps_that_need_the_host_refuse_capture(rule, options):
         optimizer.step()
 
 
-def test_a_step_runs_on_the_current_stream():
-    p = torch.zeros(1000)
-    p.grad = torch.zeros(1000)
-    (optimizer := symstep.optim.SGD([p], lr=1)).step()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)
-        p.grad.fill_(1)
-        optimizer.step()
-        assert p.eq(-1).all()
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_a_device_that_is_not_the_current_one_gives_the_same_bits(rule):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    first = parameters_for(rule)
+    second = [p.detach().to("cuda:1") for p in first]
+    options = {"lr": torch.tensor(0.1), "state_format": "int8", "flatten": True}
+    optimizers = [symstep.Optimizer(params, rule, **options) for params in (first, second)]
+    run(*optimizers, steps=2)
+    torch.testing.assert_close(*map(snapshot, optimizers), rtol=0, atol=0, check_device=False)
+    assert torch.cuda.current_device() == 0
 
 
 def test_parameters_on_several_devices_share_a_norm():
@@ -96,3 +141,35 @@ def test_offloaded_state_takes_no_device_memory():
     before = torch.cuda.memory_allocated()
     symstep.optim.AdamW(params, offload=True).step()
     assert torch.cuda.memory_allocated() <= before
+
+
+def test_a_part_of_a_flat_buffer_refuses_to_be_shared_between_processes():
+    run(optimizer := symstep.optim.Adam(params := parameters([(3,), (5,)]), flatten=True))
+    for tensor in (params[1], optimizer.state[params[1]]["exp_avg"]):
+        with pytest.raises(RuntimeError, match=r"Send its `.clone\(\)`"):
+            ForkingPickler.dumps(tensor)
+        assert_same(pickle.loads(pickle.dumps(tensor)), tensor)
+
+
+STEP = """
+import torch, symstep
+p = torch.zeros(4, device="cuda"); p.grad = torch.ones_like(p); address = p.data_ptr()
+try:
+    symstep.optim.SGD([p], lr=1, flatten=True).step()
+except RuntimeError as error:
+    print(error, p.data_ptr() == address)
+print(p.sum().item())
+"""
+
+
+def test_a_process_that_loaded_kernels_ends_quietly():
+    done = python("-c", STEP)
+    assert (done.stdout, "Traceback" in done.stderr) == ("-4.0\n", False)
+
+
+@pytest.mark.parametrize("broken", [{"PATH": ""}, {"CC": "false"}], ids=["compiler", "headers"])
+def test_without_a_c_compiler_the_constructor_says_what_to_install(broken, tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    text = python("-c", STEP, SYMSTEP_CACHE_DIR=str(tmp_path), **broken).stdout
+    assert "apt install gcc python3-dev" in text
+    assert text.endswith("True\n0.0\n")

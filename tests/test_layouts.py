@@ -17,7 +17,7 @@ GRADIENTS = LAYOUTS | {
     "gaps": lambda x: torch.stack([x, x], -1)[..., 0],
     "expanded": lambda x: x[:1, :, :1].expand(x.shape),
     "negated": torch._neg_view,
-    "symbolic_zero": lambda x: torch._efficientzerotensor(x.shape),
+    "symbolic_zero": lambda x: torch._efficientzerotensor(x.shape, device=x.device),
 }
 
 

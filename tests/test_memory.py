@@ -41,6 +41,7 @@ def batch():
     return torch.randint(11, (1,)).expand(5)
 
 
+@pytest.mark.streams
 @pytest.mark.parametrize(
     ("model", "rule", "options"),
     [
@@ -129,6 +130,7 @@ def test_the_hooks_go_with_their_optimizer_and_come_with_its_copy():
     assert copied.state[twin.table.weight]["step"] == 1
 
 
+@pytest.mark.streams
 @pytest.mark.parametrize(
     "rule", [rules.ema(rules.adamw), rules.ema(rules.clipped(rules.lamb))], ids=lambda r: r.name
 )

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from .. import cuda
 from ..bucket import Bucket
 
 
@@ -34,6 +35,11 @@ def choose(backend: str, device: torch.device) -> str:
                 f"The triton back end cannot step tensors on {device} here. It steps GPU tensors, "
                 "or CPU tensors if TRITON_INTERPRET=1 is set before Triton is imported."
             )
+        if not INTERPRETING:
+            from ..triton_compiler import current_target
+
+            with cuda.current(device):
+                current_target()  # Fails here, before any write, if Triton cannot run at all.
     return backend
 
 
