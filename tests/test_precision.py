@@ -141,7 +141,7 @@ def step(rule, w, g):
 halves = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16)
 exact = halves.float()
 ties = (exact[:-1] + exact[1:]) / 2
-values = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), exact * 1.1])
+values = torch.cat([exact, exact * 1.1, ties, *map(ties.nextafter, (exact[1:], exact[:-1]))])
 for given, dtype in ((halves, torch.float32), (values, torch.float16)):
     found = step(lambda w, g, s: g, torch.zeros(len(given), dtype=dtype), given)
     torch.testing.assert_close(found, given.to(dtype), rtol=0, atol=0, equal_nan=True)
