@@ -1,12 +1,12 @@
 """Time symstep's steps beside their fastest peers."""
 
 import argparse
-import gc
-import itertools
 import math
 import shlex
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ import torch
 
 from . import report, steps, waits
 from .peers import CONTESTS, MATRIX, absent_libraries
+from .worker import CallFailed, Worker
 from .workloads import WORKLOADS, Workload
+
+Jobs = dict[str, Callable[[], Any]]
 
 
 def parse() -> argparse.Namespace:
@@ -33,66 +36,83 @@ def parse() -> argparse.Namespace:
         help="the workloads on which compiled peers run too; each takes a minute or more a cell",
     )
     add("--seconds", type=float, default=3.0, help="to spend timing each cell")
-    add("--deadline", type=float, default=math.inf, help="seconds after which no cell is begun")
+    add("--end-by", type=float, default=math.inf, help="the Unix time at which to stop")
+    add("--hang-limit", type=float, default=math.inf, help="seconds after which a cell has failed")
     add("--waits", choices=["none", "few", "all"], default="few", help="what to time beside steps")
     return parser.parse_args()
 
 
-def few_waits(options: argparse.Namespace) -> dict[str, dict[str, float]]:
+def cell_jobs(options: argparse.Namespace, workloads: list[str]) -> Jobs:
+    device, budget = options.device, options.seconds
     return {
-        "First step, s": waits.first_step(options.device, bool(options.compile_on)),
-        "Whole iteration, ms": waits.whole_iteration(options.device, options.seconds),
+        f"{rule} on {workload}, {mode}": partial(
+            steps.cell, rule, workload, mode, device, budget, workload in options.compile_on
+        )
+        for workload in workloads
+        for rule in options.rules
+        for mode in ("eager", "graph")
+        if mode == "eager" or (device == "cuda" and CONTESTS[rule].ours.for_capture is not None)
     }
 
 
-def more_waits(options: argparse.Namespace) -> dict[str, dict[str, float]]:
+def wait_jobs(options: argparse.Namespace) -> Jobs:
     device, budget = options.device, options.seconds
     many = Workload(WORKLOADS["tiny"].shapes * 10)
-    modes, packages = ("ordinary", "in_backward"), ("symstep", "torch")
-    return {
-        "Chores on GPT-2 small, ms": waits.chores(WORKLOADS["gpt2"], device),
-        "Chores on 10,000 tensors, ms": waits.chores(many, device),
-        "1000 scheduled groups, ms": waits.scheduled_groups(device, budget),
-        "Options, ms": waits.extras(device, budget),
-        "Lazy rows, ms": waits.lazy_rows(device, budget),
-        "Peak memory, MB": {mode: waits.in_a_process("peak", device, mode) for mode in modes},
-        "Under FSDP2, ms": {name: waits.in_a_process("sharded", device, name) for name in packages},
+    few: Jobs = {
+        "First step, s": partial(waits.first_step, device, bool(options.compile_on)),
+        "Whole iteration, ms": partial(waits.whole_iteration, device, budget),
     }
+    more: Jobs = {
+        "Chores on GPT-2 small, ms": partial(waits.chores, WORKLOADS["gpt2"], device),
+        "Chores on 10,000 tensors, ms": partial(waits.chores, many, device),
+        "1000 scheduled groups, ms": partial(waits.scheduled_groups, device, budget),
+        "Options, ms": partial(waits.extras, device, budget),
+        "Lazy rows, ms": partial(waits.lazy_rows, device, budget),
+        "Peak memory, MB": partial(waits.in_processes, "peak", device, "ordinary", "in_backward"),
+        "Under FSDP2, ms": partial(waits.in_processes, "sharded", device, "symstep", "torch"),
+    }
+    return {"none": {}, "few": few, "all": few | more}[options.waits]
 
 
-def main() -> None:
+def main() -> int:
     options = parse()
-    device, deadline = options.device, time.monotonic() + options.deadline
+    # Every rule comes before any second workload, in case time runs short.
+    first, *later = options.workloads
+    other_waits = wait_jobs(options)
+    jobs = cell_jobs(options, [first]) | other_waits | cell_jobs(options, later)
     results: dict[str, Any] = {
         "command": f"python -m benchmarks {shlex.join(sys.argv[1:])}",
-        "machine": report.machine(device),
+        "machine": report.machine(options.device),
         "absent": absent_libraries(),
         "cells": [],
         "waits": {},
-        "left_out": [],
+        "failed": {},
+        "left_out": list(jobs),
     }
     print(f"Peers absent: {', '.join(results['absent']) or 'none'}", flush=True)
-    if options.waits != "none":
-        results["waits"] = few_waits(options) | (
-            more_waits(options) if options.waits == "all" else {}
-        )
-    for rule, workload in itertools.product(options.rules, options.workloads):
-        if time.monotonic() > deadline:
-            results["left_out"].append(f"{rule} on {workload}")
-            continue
-        peers = [
-            peer
-            for peer in CONTESTS[rule].peers
-            if peer.library not in results["absent"]
-            and (device == "cuda" or not peer.gpu_only)
-            and (workload in options.compile_on or not peer.is_compiled)
-        ]
-        cell = steps.measure(CONTESTS[rule], WORKLOADS[workload], peers, device, options.seconds)
-        results["cells"].append({"rule": rule, "workload": workload} | cell)
-        print(report.row(results["cells"][-1]), flush=True)
+    worker = Worker()
+    for name, job in jobs.items():
         report.write(results, options.out)
-        gc.collect()
+        left = options.end_by - time.time()
+        try:
+            found = worker.call(job, max(0, min(left, options.hang_limit)))
+        except (CallFailed, TimeoutError) as error:
+            if isinstance(error, TimeoutError) and left < options.hang_limit:
+                break
+            results["failed"][name] = str(error)
+            print(f"FAILED {name}: {error}", flush=True)
+        else:
+            if name in other_waits:
+                results["waits"][name] = found
+            else:
+                results["cells"].append(found)
+                print(report.row(found), flush=True)
+        results["left_out"].remove(name)
     report.write(results, options.out)
+    if status := worker.close():
+        sys.exit(f"FAILED: the measuring process ended with status {status}")
+    return 1 if results["failed"] else 0
 
 
-main()
+if __name__ == "__main__":
+    sys.exit(main())

@@ -15,6 +15,7 @@ LIBRARIES = (
     *("timm", "pytorch_optimizer", "heavyball", "prodigyopt", "adam_atan2_pytorch"),
     *("bitsandbytes", "torchao"),
 )
+_CAPTURABLE = {"capturable": True}
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Candidate:
     settings: dict[str, Any] = field(default_factory=dict)
     wrap: Callable[[Any], Step] = lambda optimizer: optimizer.step
     is_compiled: bool = False
-    gpu_only: bool = False
+    for_capture: dict[str, Any] | None = None
+    """The further settings that let a CUDA graph capture its step, if any do."""
     is_exact: bool = True
     """False if it computes a close relative of the rule, so that results cannot be compared."""
 
@@ -47,6 +49,7 @@ class Contest:
     peers: list[Candidate]
     dtype: torch.dtype = torch.float32
     needs_matrices: bool = False
+    is_sparse: bool = False
     references: list[Candidate] = field(default_factory=list)
     """Timed beside the others, but in another format, and so no peers."""
 
@@ -60,43 +63,21 @@ def _compiled(optimizer: Any) -> Step:
     return torch.compile(optimizer.step)
 
 
-class Graphed:
-    """Replays a captured step. It reads the gradients that it was captured with."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._graph, self._gradients = optimizer, None, None
-
-    def __call__(self) -> None:
-        if self._graph:
-            self._graph.replay()
-            return
-        self._optimizer.step()
-        self._gradients = [
-            p.grad for group in self._optimizer.param_groups for p in group["params"]
-        ]
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._optimizer.step()
-
-
 def _torch(name: str, fused: bool = False) -> list[Candidate]:
     path = f"torch.optim.{name}"
-    best = {"fused": True} if fused else {"foreach": True}
-    capturable = {} if name in ("SGD", "Adagrad") else {"capturable": True}
+    capturable = {"SGD": {}, "Adagrad": None, "Adafactor": None}.get(name, _CAPTURABLE)
     return [
         Candidate("torch", path),
-        Candidate("torch foreach", path, {"foreach": True}),
-        *[Candidate("torch fused", path, best)] * fused,
+        Candidate("torch foreach", path, {"foreach": True}, for_capture=capturable),
+        *[Candidate("torch fused", path, {"fused": True}, for_capture=capturable)] * fused,
         Candidate("torch compiled", path, wrap=_compiled, is_compiled=True),
-        *[Candidate("torch graph", path, best | capturable, Graphed, gpu_only=True)]
-        * (name != "Adagrad"),
     ]
 
 
-def _timm(name: str, **settings: Any) -> list[Candidate]:
+def _timm(name: str, for_capture: dict[str, Any] | None = None, **settings: Any) -> list[Candidate]:
     path = f"timm.optim.{name}"
     return [
-        Candidate("timm", path, settings),
+        Candidate("timm", path, settings, for_capture=for_capture),
         Candidate("timm compiled", path, settings, _compiled, is_compiled=True),
     ]
 
@@ -137,7 +118,7 @@ def _recipe(scales_in_step: bool) -> Callable[[Any], Step]:
 
 
 def _ours(name: str, **settings: Any) -> Candidate:
-    return Candidate("symstep", f"symstep.{name}", settings)
+    return Candidate("symstep", f"symstep.{name}", settings, for_capture={})
 
 
 def _contest(name: Any, peers: list[Candidate], **settings: Any) -> Contest:
@@ -152,7 +133,8 @@ def _in_bfloat16(contest: Contest) -> Contest:
     return replace(contest, ours=ours, peers=peers, dtype=torch.bfloat16)
 
 
-_FUSED = Candidate("torch fused, float32 state", "torch.optim.AdamW", {"fused": True})
+_FUSED = Candidate("torch fused", "torch.optim.AdamW", {"fused": True}, for_capture=_CAPTURABLE)
+_MUON = replace(_relative("torch.optim.Muon"), for_capture={})
 _SOLVER = (
     'type: "Adam" base_lr: 1e-3 momentum: 0.9 weight_decay: 1e-4 lr_policy: "exp" gamma: 0.999'
 )
@@ -162,7 +144,7 @@ MATRIX = {
     "adamw": _contest("AdamW", [*_torch("AdamW", fused=True), _relative("heavyball.AdamW")]),
     "rmsprop": _contest("RMSprop", _torch("RMSprop")),
     "nadam": _contest("NAdam", _torch("NAdam")),
-    "lion": _contest("Lion", [*_timm("Lion"), _relative("pytorch_optimizer.Lion")]),
+    "lion": _contest("Lion", [*_timm("Lion", for_capture={}), _relative("pytorch_optimizer.Lion")]),
     "ftrl": _contest(rules.ftrl, _compilable("pytorch_optimizer.FTRL", is_exact=False)),
     "lamb": _contest(
         "LAMB",
@@ -172,7 +154,7 @@ MATRIX = {
         ],
     ),
     "adafactor": _contest(
-        "Adafactor", [*_torch("Adafactor")[:3], _relative("pytorch_optimizer.AdaFactor")]
+        "Adafactor", [*_torch("Adafactor"), _relative("pytorch_optimizer.AdaFactor")]
     ),
     "prodigy": _contest(
         rules.prodigy,
@@ -186,12 +168,12 @@ MATRIX = {
             Candidate("adam_atan2_pytorch foreach", "adam_atan2_pytorch.foreach.AdamAtan2"),
         ],
     ),
-    "muon": replace(_contest("Muon", [_relative("torch.optim.Muon")]), needs_matrices=True),
+    "muon": replace(_contest("Muon", [_MUON]), needs_matrices=True),
     "recipe": _contest(
         rules.clipped(rules.ema(rules.adamw)),
         [
-            Candidate("torch fused", "torch.optim.AdamW", {"fused": True}, _recipe(False)),
-            Candidate("torch fused, scaling", "torch.optim.AdamW", {"fused": True}, _recipe(True)),
+            replace(_FUSED, wrap=_recipe(False)),
+            replace(_FUSED, label="torch fused, scaling", wrap=_recipe(True)),
         ],
     ),
 }
@@ -203,7 +185,7 @@ MATRIX["adamw-int8"] = Contest(
         _relative("bitsandbytes.optim.AdamW8bit"),
         replace(_relative("torchao.optim.AdamW8bit"), is_compiled=True),
     ],
-    references=[_FUSED],
+    references=[replace(_FUSED, label="torch fused, float32 state")],
 )
 """The cells of the headline."""
 
@@ -216,6 +198,13 @@ CONTESTS = MATRIX | {
         lr=1.0,
         momentum=0.9,
         weight_decay=1e-4,
+    ),
+    "sparse-adam": Contest(
+        {"lr": 1e-3},
+        Candidate("symstep", "symstep.optim.SparseAdam"),
+        [Candidate("torch", "torch.optim.SparseAdam")],
+        needs_matrices=True,
+        is_sparse=True,
     ),
     "adamw-smallest": Contest(
         {"lr": 1e-3},

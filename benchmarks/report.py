@@ -29,7 +29,7 @@ def machine(device: str) -> dict[str, Any]:
 
 def row(cell: dict[str, Any]) -> str:
     times, peer = cell["milliseconds"], cell.get("fastest_peer")
-    columns = [cell["rule"], cell["workload"], f"{times['symstep']['median']:.3g}"]
+    columns = [cell["rule"], cell["workload"], cell["mode"], f"{times['symstep']['median']:.3g}"]
     columns += [peer, f"{times[peer]['median']:.3g}", f"{cell['speedup']:.2f}x"] if peer else "---"
     columns.append(f"{cell['share_of_roof']:.0%}" if "share_of_roof" in cell else "")
     return f"| {' | '.join(columns)} |"
@@ -44,18 +44,20 @@ def write(results: dict[str, Any], folder: Path) -> None:
         "",
         ", ".join(f"{key}: {value}" for key, value in results["machine"].items()),
         "",
-        "| Rule | Workload | symstep, ms | Fastest peer | Its ms | Speed-up | Share of roof |",
-        "|---|---|--:|---|--:|--:|--:|",
+        "| Rule | Workload | Mode | symstep, ms | Fastest peer | Its ms | Speed-up | Of the roof |",
+        "|---|---|---|--:|---|--:|--:|--:|",
         *map(row, cells),
         "",
     ]
-    if speedups := [cell["speedup"] for cell in cells if "speedup" in cell]:
-        mean = statistics.geometric_mean(speedups)
-        lines += [f"Geometric mean: {mean:.2f}x. Worst cell: {min(speedups):.2f}x.", ""]
+    for mode in ("eager", "graph"):
+        if speedups := [c["speedup"] for c in cells if "speedup" in c and c["mode"] == mode]:
+            mean, worst = statistics.geometric_mean(speedups), min(speedups)
+            lines += [f"Geometric mean, {mode}: {mean:.2f}x. Worst cell: {worst:.2f}x.", ""]
     for title, figures in results["waits"].items():
         lines += [f"{title}: " + "; ".join(f"{k} {v:.3g}" for k, v in figures.items()), ""]
     failed = sorted({f"{cell['rule']} in {peer}" for cell in cells for peer in cell["failed"]})
     lines += [f"Peers absent: {', '.join(results['absent']) or 'none'}."]
     lines += [f"Peers that failed to run: {', '.join(failed) or 'none'}."]
-    lines += [f"Left out for lack of time: {', '.join(results['left_out']) or 'nothing'}."]
+    lines += [f"FAILED {name}: {reason}" for name, reason in results["failed"].items()]
+    lines += [f"Left out for lack of time: {'; '.join(results['left_out']) or 'nothing'}."]
     (folder / "results.md").write_text("\n".join(lines) + "\n")

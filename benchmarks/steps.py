@@ -1,31 +1,46 @@
 """One cell of the matrix: a rule on a workload, beside its peers and the memory roof."""
 
-from collections.abc import Sequence
+import gc
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from symstep.codegen.compiler import STEP
 
-from .peers import Candidate, Contest, Step
+from .graphs import Replay, in_graphs
+from .peers import CONTESTS, Candidate, Contest, Step, absent_libraries
 from .timing import interleaved
-from .workloads import Workload
+from .workloads import WORKLOADS, Workload
 
 ROOF_BYTES = 2**30
 LARGE = 10**8
 """The elements from which a workload is well past the caches, and is set against the roof."""
 
 
-def measure(
-    contest: Contest,
-    workload: Workload,
-    peers: Sequence[Candidate],
-    device: str,
-    budget: float,
+def cell(
+    rule: str, workload: str, mode: str, device: str, budget: float, with_compiled: bool
 ) -> dict[str, Any]:
+    """In one mode, `eager` or `graph`, for all candidates: a graph saves each its host time."""
+    gc.collect()  # The previous cell's optimizers.
+    contest, absent = CONTESTS[rule], absent_libraries()
+    peers = [
+        peer
+        for peer in contest.peers
+        if peer.library not in absent and (with_compiled or not peer.is_compiled)
+    ]
+    contest = replace(contest, peers=peers)
+    contest = in_graphs(contest) if mode == "graph" else contest
+    names = {"rule": rule, "workload": workload, "mode": mode}
+    return names | _measure(contest, WORKLOADS[workload], device, budget)
+
+
+def _measure(contest: Contest, workload: Workload, device: str, budget: float) -> dict[str, Any]:
     torch.manual_seed(0)
     dtype, workload = contest.dtype, workload.matrices() if contest.needs_matrices else workload
     start, gradients = (workload.tensors(device, dtype, scale) for scale in (0.02, 1e-3))
+    if contest.is_sparse:
+        gradients = list(map(_some_rows, gradients))
     params = [tensor.clone().requires_grad_() for tensor in start]
 
     def fresh_gradients() -> None:
@@ -46,7 +61,7 @@ def measure(
 
     ours, our_move = first_step(contest.ours)
     steps, failed, checked = {"symstep": ours}, {}, []
-    for peer in peers:
+    for peer in contest.peers:
         try:
             steps[peer.label], move = first_step(peer)
         except Exception as error:  # A peer that cannot run here is reported, and left out.
@@ -75,7 +90,14 @@ def measure(
     return result
 
 
+def _some_rows(dense: torch.Tensor) -> torch.Tensor:
+    """A sparse gradient as an embedding gives it: a sixteenth of the rows, with repeats."""
+    rows = torch.randint(len(dense), (len(dense) // 16 + 1,), device=dense.device)
+    return torch.sparse_coo_tensor(rows[None], dense[rows], dense.shape, check_invariants=False)
+
+
 def _bytes_moved(step: Any) -> float:
+    step = step.step if isinstance(step, Replay) else step
     return sum(
         bucket.program.bytes_per_element * member.param.numel()
         for bucket in step.__self__._engine.plans[STEP].buckets

@@ -43,9 +43,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.summary", description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+", help="each with a results.json")
     parser.add_argument("--chart", type=Path, required=True)
+    parser.add_argument("--mode", choices=["eager", "graph"], default="eager")
     options = parser.parse_args()
     runs = (json.loads((folder / "results.json").read_text()) for folder in options.folders)
-    cells = {(cell["rule"], cell["workload"]): cell for run in runs for cell in run["cells"]}
+    chosen = (cell for run in runs for cell in run["cells"] if cell["mode"] == options.mode)
+    cells = {(cell["rule"], cell["workload"]): cell for cell in chosen}
     rules, workloads = (list(dict.fromkeys(column)) for column in zip(*cells, strict=True))
     print(table(cells, rules, workloads), end="\n\n")
     for name in (*workloads, None):

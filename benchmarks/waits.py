@@ -133,14 +133,13 @@ def lazy_rows(device: str, budget: float, rows: int = 5_000_000) -> dict[str, fl
     return _medians(actions, device, budget, look_up)
 
 
-def in_a_process(name: str, *arguments: str) -> float:
-    """The number that one of the programs in `processes.py` prints."""
+def in_processes(name: str, device: str, *variants: str) -> dict[str, float]:
+    """The number that one of the programs in `processes.py` prints, for each variant."""
     # glibc otherwise keeps freed gradients mapped, and hides them from the peak.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"} if name == "peak" else None
-    command = [sys.executable, "-m", "benchmarks.processes", name, *arguments]
-    return float(
-        subprocess.check_output(command, env=environment, cwd=Path(__file__).parent.parent)
-    )
+    command = [sys.executable, "-m", "benchmarks.processes", name, device]
+    run = partial(subprocess.check_output, env=environment, cwd=Path(__file__).parent.parent)
+    return {variant: float(run([*command, variant])) for variant in variants}
 
 
 def _with_gradients(workload: Workload, device: str) -> list[torch.Tensor]:
