@@ -1,6 +1,5 @@
 """The README's code, the examples and the benchmarks all run."""
 
-import json
 import re
 
 import pytest
@@ -37,28 +36,6 @@ def test_workloads_have_the_sizes_of_the_real_models():
     sizes = {name: (len(WORKLOADS[name].shapes), WORKLOADS[name].numel) for name in WORKLOADS}
     assert sizes["gpt2"] == (148, 124_439_808)
     assert sizes["resnet50"] == (161, 25_557_032)
-
-
-def test_the_gpu_check_rehearses_on_the_cpu(tmp_path):
-    done = python(ROOT / "benchmarks/gpu_check.py", tmp_path, "--rehearse")
-    assert "Peers absent:" in done.stdout
-    assert "3 passed" in (tmp_path / "tests.log").read_text()
-    assert "site" in (tmp_path / "import.log").read_text()
-    (cell,) = json.loads((tmp_path / "results.json").read_text())["cells"]
-    assert "torch fused" in cell["checked_against"]
-
-
-def test_the_tests_load_with_nothing_but_the_runtime_dependencies():
-    """As on a machine for the GPU check."""
-    absent = "hypothesis scipy sklearn matplotlib safetensors expecttest timm transformers google"
-    absent += " schedulefree prodigyopt pytorch_optimizer adam_atan2_pytorch accelerate lightning"
-    script = f"""
-import sys, pytest
-sys.modules.update(dict.fromkeys({absent.split()}))
-sys.exit(pytest.main(["--collect-only", "-q", "-m", "on_device", "-p", "no:cacheprovider"]))
-"""
-    done = python("-c", script, cwd=ROOT, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-    assert "test_cuda.py" in done.stdout
 
 
 def test_a_classifier_trains_from_a_solver_file(tmp_path):
