@@ -38,7 +38,6 @@ def parse() -> argparse.Namespace:
     add("--rehearse", action="store_true", help="run a sample of it on the CPU")
     add("--small", action="store_true", help="time a tiny workload, and leave out the slow tests")
     add("--no-limits", action="store_true", help="let everything take as long as it needs")
-    add("--process-backend", default="nccl", help="what the test of DTensors communicates over")
     add("--workers", type=int, default=min(12, os.cpu_count() or 1), help="processes for tests")
     add("-k", default="", help="run only the tests that match, as in pytest")
     return parser.parse_args()
@@ -53,8 +52,7 @@ def test_command(options: argparse.Namespace, start: float) -> list[str]:
         command += [f"--begin-by={start + LAST_TEST_BEGINS:.0f}", f"--hang-limit={HANG}"]
     if options.rehearse:
         return [*command, "tests/test_parity.py", "-k", "in_float64 and AdamW"]
-    backend = f"--process-backend={options.process_backend}"
-    return [*command, "--device=cuda", backend, "-k", options.k]
+    return [*command, "--device=cuda", "-k", options.k]
 
 
 def benchmark_command(options: argparse.Namespace, start: float) -> list[str]:

@@ -42,7 +42,7 @@ class Uploads:
             _IN_GRAPHS.append((self._reserve, self._tables, also_read))
             self._reserve, self._is_in_a_graph = {}, True
         elif is_capturing():
-            refuse_capture("it follows another captured step. Take an ordinary one between them")
+            refuse_capture("a graph holds one step, and each capture follows an ordinary step")
         else:
             for name in self._hosts if self._is_in_a_graph else stale:
                 upload(self._tables[name], self._hosts[name])

@@ -33,6 +33,8 @@ class Engine:
         self.census = Census(takes_frozen=not needs_gradients)
         self.plans: dict[Task, Plan] = {}
         self.timeline = cuda.Timeline()
+        self._captured: list[Plan] = []
+        """A graph may be replayed after its plan was replaced, and must find that plan's memory."""
         self._needs_gradients = needs_gradients
         self._last_seen: dict[Tensor, Entry] = {}
         self._offload = Offload() if options.offload else None
@@ -45,7 +47,7 @@ class Engine:
 
     def __getstate__(self) -> dict[str, Any]:
         """Addresses and version counts mean nothing in a copy."""
-        return vars(self) | {"plans": {}, "_last_seen": {}}
+        return vars(self) | {"plans": {}, "_captured": [], "_last_seen": {}}
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -101,6 +103,7 @@ class Engine:
 
     def prepare_view(self, owner: Owner, name: str) -> tuple[list[Tensor], Callable[[], None]]:
         """The parameters that have the view, and what writes it over them."""
+        cuda.refuse_capture("it enters a view, of which a replay would not tell the optimizer")
         if self._is_partitioned:
             raise ValueError(
                 "Under ZeroRedundancyOptimizer a view would cover only this rank's part."
@@ -122,8 +125,10 @@ class Engine:
         plan = self.plans.get(STEP)
         if plan and plan.run(owner.param_groups, owner.state, inputs, find):
             self.probes.note(plan.buckets)
+            if cuda.is_capturing():
+                self._captured.append(plan)
             return
-        cuda.refuse_capture("its kernels are not ready. Take one step before capturing")
+        cuda.refuse_capture("take an ordinary step first, and again after a load or other change")
         self.plans.clear()
         params = (param for group in owner.param_groups for param in group["params"])
         found = ((param, grad) for param in params if (grad := find(param)) is not None)

@@ -13,7 +13,7 @@ from symstep.codegen.compiler import STEP
 from symstep.rules.language import Rule
 from symstep.rules.language.hyperparameters import refuse_unknown
 
-from . import checkpoint, groups, views
+from . import checkpoint, cuda, groups, views
 from .backward import BackwardStepper
 from .engine import Engine
 from .gradients import Finder
@@ -209,6 +209,7 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._engine.timeline.join()
         own = ("_engine", "_rule_name", "_given", "_settings", "_aside", "_is_built")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
@@ -229,6 +230,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._engine.options.debug:
             from .plain.blame import require_finite_step
 
+            cuda.refuse_capture("debug=True reads values on the host")
             require_finite_step(self, inputs)
         self._engine.step(self, inputs)
         self._engine.probes.finish_step()

@@ -114,8 +114,12 @@ class Plan:
     def _check_capture(self) -> None:
         if self._why_not_captured:
             cuda.refuse_capture(self._why_not_captured)
-        if any(bucket.device.index != torch.cuda.current_device() for bucket in self.buckets):
-            cuda.refuse_capture("a graph records one device, and a parameter lies on another")
+        for device in {bucket.device for bucket in self.buckets}:
+            if device.index != torch.cuda.current_device():
+                cuda.refuse_capture(
+                    f"a graph records one device, and a parameter lies on {device}. Give each "
+                    "device an optimizer, and capture with a `stream=` of that device"
+                )
 
     def _memory(self) -> Iterator[Tensor]:
         """All that the optimizer has allocated on GPUs for this plan's kernels."""

@@ -9,7 +9,6 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests marked on_device run")
-    parser.addoption("--process-backend", default="nccl", help="for DTensors on a GPU")
     parser.addoption("--every-kernel", default="", help="GPUs to compile all rules for, by commas")
     parser.addoption(
         "--accept", action="store_true", help="rewrite golden kernels and the catalogue page"

@@ -12,13 +12,13 @@ from symstep import rules
 
 
 @pytest.fixture
-def mesh(device, request, monkeypatch):
+def mesh(device, monkeypatch):
     if device.type != "cuda":
         pytest.skip("needs --device cuda")
     for variable in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "lo")
     torch.cuda.set_device(0)
-    backend = request.config.getoption("--process-backend")
+    backend = "gloo" if "Emulated" in torch.cuda.get_device_name() else "nccl"  # It needs hardware.
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     yield dist.init_device_mesh("cuda", (1,))
     dist.destroy_process_group()

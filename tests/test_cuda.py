@@ -77,6 +77,7 @@ def test_a_captured_iteration_follows_a_tensor_rate_between_ordinary_steps(rule)
     [
         (rules.soap, {}, "branches of matrix work"),
         (rules.sgd, {"offload": True}, "stepped by the CPU"),
+        (rules.sgd, {"debug": True}, "debug=True reads"),
         (rules.sgd, {"in_backward": True}, "in_backward=True chooses"),
     ],
 )
@@ -100,6 +101,17 @@ def test_steps_that_need_the_host_refuse_capture_and_change_nothing(rule, option
         assert_same(snapshot(optimizer), before)
         iterate()
         assert optimizer.state[weight]["step"] == 2
+
+
+def test_a_graph_that_a_checkpoint_has_outdated_spoils_no_other_memory():
+    run(optimizer := symstep.optim.AdamW(parameters([(100,)])))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    others = [torch.zeros(size) for size in (16, 256) for _ in range(50)]
+    graph.replay()
+    assert not any(x.any() for x in others)
 
 
 @pytest.mark.parametrize("elsewhere", ["cpu", "cuda:1"])

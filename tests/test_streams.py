@@ -1,5 +1,7 @@
 """A step on any CUDA stream. Each test orders only what it would have to order for torch."""
 
+import copy
+
 import pytest
 import torch
 from support import assert_same, clones, give_gradients, parameters, params_of, run, snapshot
@@ -69,7 +71,7 @@ def test_the_memory_of_a_dropped_optimizer_outlasts_its_kernels(rule):
     assert not any(x.any() for x in litter)
 
 
-def test_a_view_and_a_checkpoint_wait_for_a_step_on_another_stream():
+def test_a_view_a_copy_and_a_checkpoint_wait_for_a_step_on_another_stream():
     params = parameters([(33, 67)])
     ours, plain = (symstep.Optimizer(x, rules.ema(rules.adamw)) for x in (params, clones(params)))
     run(ours, plain)
@@ -83,6 +85,8 @@ def test_a_view_and_a_checkpoint_wait_for_a_step_on_another_stream():
 
     step_aside()
     assert_same(ours.state_dict()["state"], plain.state_dict()["state"])
+    step_aside()
+    assert_same(snapshot(copy.deepcopy(ours)), snapshot(plain))
     step_aside()
     with ours.view("ema"), plain.view("ema"):
         assert_same(params, params_of(plain))
