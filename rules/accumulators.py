@@ -88,7 +88,10 @@ def madgrad(
     weight_decay: NonNegative = 0,
     eps: NonNegative = 1e-6,
 ) -> Descent:
-    """Dual averaging with a cube root (Defazio and Jelassi, 2021). Matches timm.optim.MADGRAD."""
+    """Dual averaging with a cube root (Defazio and Jelassi, 2021). Matches timm.optim.MADGRAD.
+
+    At `lr=0` it adds nothing to its sums, where timm's goes on learning at a rate of `eps`.
+    """
     g, _ = gradient_and_decay(w, g, s, lr, weight_decay, maximize=False)
     s.init(x0=w)
     s.weight = where(lr > 0, lr + eps, 0) * sqrt(s.t)

@@ -97,11 +97,13 @@ def prodigy(
     s.init(d=d0, p0=w)
     d, beta3 = s.d, sqrt(betas[1])
     s.gain = d / d0 * d * lr
-    s.exp_avg = average(s.exp_avg, d * g, betas[0])
-    s.exp_avg_sq = average(s.exp_avg_sq, (d * g) ** 2, betas[1])
-    s.s = beta3 * s.s + s.gain * g
+    s.learns = lr > 0  # At a rate of 0, as when a warm-up starts, the averages stand still too.
+    s.exp_avg = where(s.learns, average(s.exp_avg, d * g, betas[0]), s.exp_avg)
+    s.exp_avg_sq = where(s.learns, average(s.exp_avg_sq, (d * g) ** 2, betas[1]), s.exp_avg_sq)
+    s.s = where(s.learns, beta3 * s.s + s.gain * g, s.s)
     s.progress = total(s.gain * total(g * (s.p0 - w)), over="model")
-    s.d_numerator = beta3 * s.d_numerator + s.progress
-    s.d_denom = total(Abs(s.s), over="model")
+    s.d_denom = total(where(s.learns, total(Abs(s.s)), 0), over="model")
+    s.d_numerator = where(s.d_denom > 0, beta3 * s.d_numerator + s.progress, s.d_numerator)
     s.d = where(s.d_denom > 0, Max(d, d_coef * s.d_numerator / s.d_denom), d)
-    return descend(d * lr * s.exp_avg / (sqrt(s.exp_avg_sq) + s.d * eps), d * lr * weight_decay * w)
+    s.rate = where(s.d_denom > 0, d * lr, 0)
+    return descend(s.rate * s.exp_avg / (sqrt(s.exp_avg_sq) + s.d * eps), s.rate * weight_decay * w)

@@ -2,6 +2,7 @@
 
 import importlib
 
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -77,6 +78,78 @@ def test_follows_its_reference(name, settings, path, extra, backend):
         assert ours.state[params[0]]["d"] > 10 * settings["d0"]
 
 
+TWINS = "SGD ASGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop"
+EVERY_CASE = [
+    *CASES,
+    *((twin.lower(), {"lr": 0.01}, f"torch.optim.{twin}", {}) for twin in TWINS.split()),
+    ("lion", DECAY, "timm.optim.Lion", {}),
+    ("lamb", DECAY, "timm.optim.Lamb", {"always_adapt": True, "max_grad_norm": None}),
+    ("lars", DECAY | {"momentum": 0.9}, "timm.optim.Lars", {"always_adapt": True}),
+    ("schedule_free_sgd", DECAY, "schedulefree.SGDScheduleFree", {}),
+    ("schedule_free_adamw", DECAY, "schedulefree.AdamWScheduleFree", {}),
+    (
+        "soap",
+        {"precondition_frequency": 3, "max_precondition_dim": 7},
+        "pytorch_optimizer.SOAP",
+        {},
+    ),
+]
+WITH_EPS = [case for case in EVERY_CASE if "eps" in rules.CATALOGUE[case[0]].keywords]
+
+
+def pair(name, settings, path, extra):
+    params = doubles([(7,), (6, 35)] if name == "soap" else MIXED)
+    theirs = named(path)(clones(params), **settings | extra)
+    getattr(theirs, "train", lambda: None)()
+    return symstep.Optimizer(params, rules.CATALOGUE[name], backend="torch", **settings), theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "path", "extra"), WITH_EPS, ids=[c[0] for c in WITH_EPS]
+)
+def test_eps_stands_where_its_reference_has_it(name, settings, path, extra):
+    """It is as large as the gradients, and a second run shows that a tenth less is noticed."""
+    eps = np.array((2.0, 2.0) if name == "adafactor" else 2.0)
+    ours, theirs = pair(name, settings | {"eps": eps.tolist()}, path, extra)
+    off = symstep.Optimizer(
+        clones(params_of(ours)),
+        rules.CATALOGUE[name],
+        backend="torch",
+        **settings | {"eps": (0.9 * eps).tolist()},
+    )
+    descend_a_bowl(ours, theirs, off, steps=8)
+    assert_near(ours, theirs)
+    with pytest.raises(AssertionError):
+        assert_near(off, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "path", "extra"), EVERY_CASE, ids=[c[0] for c in EVERY_CASE]
+)
+def test_a_warm_up_from_zero_and_a_pause_follow_the_reference(name, settings, path, extra):
+    ours, theirs = pair(name, settings, path, extra)
+    rate = ours.param_groups[0]["lr"]
+    for share in (0, 0, 0.5, 1, 1, 1, 0, 1, 1):
+        ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = share * rate
+        if name == "madgrad" and not share:  # timm's adds eps even to a rate of 0.
+            theirs.param_groups[0]["lr"] = -theirs.defaults["eps"]
+        descend_a_bowl(ours, theirs, steps=1)
+    assert_near(ours, theirs)
+
+
+def test_prodigy_leaves_a_resting_group_out_of_its_estimate(backend):
+    def groups(params):
+        return [{"params": params[:1], "lr": 0.0}, {"params": params[1:]}]
+
+    params = doubles()
+    ours = symstep.Optimizer(groups(params), rules.prodigy, d0=1e-3, backend=backend)
+    theirs = named("prodigyopt.Prodigy")(groups(clones(params)), d0=1e-3)
+    for rate in (0.0, 1.0):
+        ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = rate
+        descend_a_bowl(ours, theirs, steps=4)
+    assert_near(ours, theirs)
+
+
 @pytest.mark.parametrize(("name", "twin"), [("sgd", "SGD"), ("adamw", "AdamW")])
 def test_schedule_free_trains_and_evaluates_as_its_reference(name, twin, backend):
     params, settings = doubles(), DECAY | {"warmup_steps": 3}
@@ -112,7 +185,9 @@ def assert_moved_alike(ours, theirs, start):
         assert (mine - other).norm() < 0.03 * (other - before).norm()
 
 
-@pytest.mark.parametrize("settings", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "eps": 1e3}]
+)
 def test_muon_follows_torch(settings, backend):
     start = parameters([(16, 40), (16, 40), (40, 16)])
     ours = symstep.optim.Muon(clones(start), lr=0.02, backend=backend, **settings)
@@ -131,13 +206,70 @@ def test_muon_applies_its_polynomial_to_the_singular_values(backend):
     torch.testing.assert_close(p.reshape(9, 4), -1.5 * (u * values) @ vh)
 
 
-def test_normuon_follows_its_reference(backend):
+@pytest.mark.parametrize("eps", [1e-10, 0.3])
+def test_normuon_follows_its_reference(eps, backend):
     start = parameters([(16, 40), (40, 4, 2, 2)])
     groups = [{"params": clones(start), "use_muon": True}]
-    theirs = named("pytorch_optimizer.NorMuon")(groups, lr=0.02, update_scale="match_rms")
-    ours = symstep.Optimizer(clones(start), rules.normuon, lr=0.02, backend=backend)
+    theirs = named("pytorch_optimizer.NorMuon")(groups, lr=0.02, eps=eps, update_scale="match_rms")
+    ours = symstep.Optimizer(clones(start), rules.normuon, lr=0.02, eps=eps, backend=backend)
     run(ours, theirs, steps=5)
     assert_moved_alike(ours, theirs, start)
+
+
+MATRIX_RULES = [
+    (rules.muon, {"precision": None}),
+    (rules.normuon, {"precision": None}),
+    (rules.soap, {"precondition_frequency": 2, "max_precondition_dim": 4}),
+]
+
+
+@pytest.mark.parametrize(("rule", "settings"), MATRIX_RULES, ids=["muon", "normuon", "soap"])
+def test_three_axes_are_what_the_user_says_and_else_refused(rule, settings, backend):
+    stacks, filters = doubles([(3, 4, 6), (3, 4, 6), (2, 6, 4), (2, 4, 4)]), doubles([(4, 2, 3)])
+    for word, message in ((None, r'"stack".*"filter".*\[3, 4, 6\]'), ("experts", "got 'experts'")):
+        with pytest.raises(RuleError, match=message):
+            run(symstep.Optimizer(stacks, rule, three_axes=word))
+
+    def as_matrices(tensors):
+        return [matrix for stack in tensors[:-1] for matrix in stack] + [tensors[-1].flatten(1)]
+
+    groups = [{"params": stacks}, {"params": filters, "three_axes": "filter"}]
+    ours = symstep.Optimizer(groups, rule, three_axes="stack", backend=backend, **settings)
+    apart = symstep.Optimizer(
+        clones(as_matrices(params_of(ours))), rule, backend="torch", **settings
+    )
+    for _ in range(4):
+        give_gradients(params_of(ours))
+        stacks[0].grad[0] *= 100  # One busy expert must not shrink the others' steps.
+        for p, gradient in zip(
+            params_of(apart), as_matrices([p.grad for p in params_of(ours)]), strict=True
+        ):
+            p.grad = gradient
+        ours.step(), apart.step()
+    torch.testing.assert_close(as_matrices(params_of(ours)), params_of(apart), rtol=0, atol=1e-10)
+
+
+def test_the_muon_class_steps_each_expert_as_torch_does():
+    (stack,) = start = parameters([(3, 16, 40)])
+    ours = symstep.optim.Muon(clones(start), lr=0.1, three_axes="stack", backend="torch")
+    theirs = torch.optim.Muon(clones(stack), lr=0.1)
+    give_gradients(params_of(ours))
+    for p, gradient in zip(params_of(theirs), params_of(ours)[0].grad, strict=True):
+        p.grad = gradient.clone()
+    ours.step(), theirs.step()
+    expected = torch.stack(params_of(theirs))
+    assert (params_of(ours)[0] - expected).norm() < 0.03 * (expected - stack).norm()
+
+
+def test_a_checkpoint_from_before_three_axes_takes_the_optimizers_word():
+    first = symstep.optim.Muon(parameters([(4, 2, 3)]), three_axes="filter", backend="torch")
+    run(first)
+    checkpoint = through_file(first.state_dict())
+    del checkpoint["param_groups"][0]["three_axes"]
+    second = symstep.optim.Muon(clones(params_of(first)), three_axes="filter", backend="torch")
+    second.load_state_dict(checkpoint)
+    run(first, second)
+    assert_same(snapshot(second), snapshot(first))
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])

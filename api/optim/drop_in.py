@@ -156,4 +156,23 @@ class Adafactor(DropIn):
 
 
 class Muon(DropIn):
+    """torch's Muon, which also takes filters and stacks of matrices.
+
+    `three_axes` says what a parameter with three axes is: "stack" or "filter".
+    """
+
     rule, twin = rules.muon, torch.optim.Muon
+
+    @classmethod
+    def _parameters(cls) -> list[Parameter]:
+        return [
+            *super()._parameters(),
+            Parameter("three_axes", Parameter.KEYWORD_ONLY, default=None),
+        ]
+
+    def _build(self, params: ParamsT, values: dict[str, Any], shared: dict[str, Any]) -> None:
+        own = {"three_axes": values.pop("three_axes")}
+        super()._build(params, values, shared | own)
+
+    def _keywords(self, rule: Rule) -> list[str]:
+        return [*super()._keywords(rule), "three_axes"]

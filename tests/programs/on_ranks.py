@@ -238,7 +238,8 @@ def meshes():
     ):
         for rule in (rules.clipped(rules.adafactor), rules.sm3):
             compare_on_mesh(mesh, placements, rule, shapes)
-        compare_on_mesh(mesh, placements, rules.normuon, shapes, precision=None, ns_steps=1)
+        stacked = {"precision": None, "ns_steps": 1, "three_axes": "stack"}
+        compare_on_mesh(mesh, placements, rules.normuon, [*shapes, (5, 2, 3, 1)], **stacked)
         compare_on_mesh(mesh, placements, rules.sgld, shapes, torch.bfloat16, assert_same)
     compare_on_mesh(line, [Shard(0)], rules.soap, [(6, 6)], precondition_frequency=2, eps=0.1)
 
