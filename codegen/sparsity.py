@@ -9,7 +9,7 @@ from sympy.core.parameters import distribute
 
 from symstep.rules.language import Trace, nodes
 
-from .tasks import Contribution
+from .tasks import Contribution, Probe
 
 _SUMS = (nodes.Total, nodes.Mean, nodes.Norm, nodes.Rms)
 
@@ -29,6 +29,32 @@ def why_not_lazy(trace: Trace, contributions: Iterable[Contribution] = ()) -> st
         if not (isinstance(reduction, _SUMS) and _substitute(reduction.operand, values) == 0):
             return f"`{reduction}` needs every row"
     return None
+
+
+def why_probes_need_all_rows(
+    trace: Trace, arrays: frozenset[str], probes: Iterable[Probe], is_lazy: bool
+) -> str | None:
+    """Only a sum of what is zero in the other rows can do without them."""
+    values = _at_zero_gradient(trace)
+    per_element = {trace.weight, trace.gradient}
+    per_element |= {v.previous for v in trace.state if v.name in arrays}
+    for a in trace.assignments:
+        per_element |= {a.symbol} if _varies(a.value, per_element) else set()
+    # A lazy step does not move the other rows, whatever the equations would do there.
+    moves = {a.symbol for a in trace.assignments if is_lazy and a.name in ("update", "decay")}
+    moves -= {v.final for v in trace.state}
+    for label, reduction in probes:
+        operand = reduction.args[0]
+        is_zero = operand in moves or values.get(operand) == 0
+        if operand in per_element and not (isinstance(reduction, _SUMS) and is_zero):
+            return f"the probe {label!r} needs every row. Probe a sum of `g` or of `update`"
+    return None
+
+
+def _varies(value: Basic, per_element: set[Basic]) -> bool:
+    if isinstance(value, nodes.Reduction | nodes.Numel | nodes.Size):
+        return False
+    return value in per_element or any(_varies(arg, per_element) for arg in value.args)
 
 
 @cache

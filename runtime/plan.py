@@ -174,7 +174,11 @@ def _buckets(
         name, storage = backends.choose(backend, member.local.device), member.storage
         if storage.sparse_dims and isinstance(task, Step):
             storage = sparse.choose_rows(
-                member, groups[member.group]["lazy"], owed[member.trace], name
+                member,
+                groups[member.group]["lazy"],
+                owed[member.trace],
+                probes_of(member.trace),
+                name,
             )
         # torch indexes a tensor logically, whatever its layout.
         if name == "torch" and not storage.sharded:

@@ -13,7 +13,7 @@ from symstep.codegen import sparsity
 from symstep.codegen.encodings import Codes
 from symstep.codegen.ir import GRADIENT, ROWS
 from symstep.codegen.storage import Rows, Storage, shape_for
-from symstep.codegen.tasks import Contribution
+from symstep.codegen.tasks import Contribution, Probe
 from symstep.rules.language import RuleError
 
 from .bucket import Bucket
@@ -25,7 +25,11 @@ _SHORTEST_PAIRED_ROW = 8
 
 
 def choose_rows(
-    member: Member, is_lazy: bool, contributions: tuple[Contribution, ...], backend: str
+    member: Member,
+    is_lazy: bool,
+    contributions: tuple[Contribution, ...],
+    probes: tuple[Probe, ...],
+    backend: str,
 ) -> Storage:
     """The member's storage, with the rows to visit. With none, the gradient is made dense."""
     trace, storage, param = member.trace, member.storage, member.param
@@ -33,10 +37,11 @@ def choose_rows(
     obstacle = obstacle if param.is_contiguous() else "the parameter is not contiguous"
     if storage.sparse_dims > 1 and any(type(e) is Codes for _, e in storage.encodings):
         obstacle = "int8 state needs a gradient that lists whole rows"
+    arrays = member.program.array_state
+    obstacle = obstacle or sparsity.why_probes_need_all_rows(trace, arrays, probes, is_lazy)
     if is_lazy and obstacle:
         with member.blamed():
             raise RuleError(f"lazy=True cannot skip the rows without a gradient: {obstacle}.")
-    arrays = member.program.array_state
     if not obstacle and (is_lazy or sparsity.ignores_zero_gradients(trace, arrays)):
         rows = Rows.LISTED
     else:

@@ -33,6 +33,33 @@ def test_probes_measure_each_tensor_in_the_same_passes_and_change_nothing(backen
     assert ours.probed() == {}
 
 
+@pytest.mark.parametrize("width", [3, 16])
+def test_probes_see_the_rows_that_a_sparse_gradient_leaves_out(width, backend):
+    (p,) = parameters([(20, width)], torch.float64)
+    p.grad = torch.zeros_like(p).index_fill_(0, torch.tensor([1, 5]), 2.0).to_sparse(1)
+    expected = {"rms(w)/0": p.square().mean().sqrt().item(), "amin(g)/0": 0.0, "g/0": 0.2}
+    optimizer = symstep.Optimizer([p], rules.sgd, backend=backend)
+    optimizer.probe("rms(w)", "amin(g)", "g")
+    optimizer.step()
+    assert optimizer.probed() == pytest.approx(expected)
+
+
+def test_a_lazy_step_gives_the_probes_that_it_can_and_refuses_the_others():
+    (p,) = parameters([(20, 3)], torch.float64)
+    p.grad = torch.zeros_like(p).index_fill_(0, torch.tensor([1, 5]), 2.0).to_sparse(1)
+    optimizer, old = symstep.Optimizer([p], rules.adam, lazy=True, backend="torch"), p.clone()
+    optimizer.probe("norm(update)", "g", "correction1")
+    optimizer.step()
+    expected = {"norm(update)/0": (p - old).norm().item(), "g/0": 0.2, "correction1/0": 0.1}
+    assert optimizer.probed() == pytest.approx(expected)
+    before = snapshot(optimizer)
+    for label in ("rms(w)", "exp_avg", "amin(g)"):
+        optimizer.probe(label)
+        with pytest.raises(symstep.RuleError, match=r"the probe .* needs every row"):
+            optimizer.step()
+    assert_same(snapshot(optimizer), before)
+
+
 def test_scalar_axis_and_matrix_equations_can_be_probed():
     groups = [
         {"params": parameters([(4, 6)]), "rule": r}
