@@ -14,6 +14,8 @@ from support import ROOT, assert_close, assert_same, clones, parameters, python,
 import symstep
 from symstep import Rule, call, mean, nonzero, norm, rules, total, where
 from symstep.cli import main
+from symstep.workbench import exporting
+from symstep.workbench.exported import verification
 
 SHAPES = [(33, 67), (7,), (), (3, 4, 2, 5)]
 MATRICES = [(5, 5), (3, 3), (4, 2, 1, 2)]
@@ -70,6 +72,11 @@ TORCH |= {
         rules.soap,
         {"precondition_frequency": 2},
         {"shapes": [(2, 2), (7,), (1, 1)], "dtype": "float64"},
+    ),
+    "experts": (
+        rules.normuon,
+        {"three_axes": "stack", "precision": None},
+        {"shapes": [(2, 3, 4), (3, 2)]},
     ),
     "calling": (calling, {}, {"shapes": MATRICES}),
 }
@@ -171,6 +178,39 @@ def test_a_users_text_stays_text():
     param.grad = torch.ones(2)
     optimizer.step()
     assert_same([optimizer.state[param][text], param], [param.grad, -param.grad])
+
+
+@pytest.mark.parametrize(
+    ("backend_name", "right", "wrong", "message"),
+    [
+        ("torch", "momentum * state", "state", "step 2.*momentum=0.25.*`momentum_buffer`"),
+        ("torch", "lr=0.001", "lr=0.002", "step 1.*weights differ"),
+        ("torch", "import torch", "import torch as t", "importing it raises"),
+        ("triton", "lr=0.001", "lr=0.002", "step 1.*weights differ"),
+    ],
+)
+def test_a_fault_of_the_generator_is_caught(
+    backend_name, right, wrong, message, monkeypatch, tmp_path
+):
+    pytest.importorskip(backend_name)
+    verify = exporting.verify
+    monkeypatch.setattr(
+        exporting, "verify", lambda text, *rest: verify(text.replace(right, wrong), *rest)
+    )
+    with pytest.raises(ValueError, match=message):
+        symstep.export(rules.sgd, tmp_path / "sgd.py", backend=backend_name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_kernels_are_checked_in_another_process_where_this_one_cannot_run_them(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(verification, "_triton_device", lambda: None)
+    verify = exporting.verify
+    monkeypatch.setattr(
+        exporting, "verify", lambda text, *rest: verify(text.replace("lr=0.0001", "lr=1"), *rest)
+    )
+    with pytest.raises(ValueError, match="weights differ"):
+        symstep.export(rules.lion, backend="triton")
 
 
 def needs_sympy(x):

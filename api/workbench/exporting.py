@@ -24,6 +24,7 @@ from .exported.callees import Callees
 from .exported.equations import Equations
 from .exported.kernels import Kernels
 from .exported.keywords import Keywords
+from .exported.verification import verify
 
 BACKENDS = ("torch", "triton")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -63,6 +64,8 @@ def export(
 ) -> str:
     """The source of a module with one `torch.optim.Optimizer`, also written to `file` if given.
 
+    The module is run first, and refused unless it steps as the rule does.
+
     Args:
         backend: "torch" for plain tensor operations, or "triton" for the fused kernels.
         shapes: The parameters' shapes. Needed by a rule that reads `w.shape` or uses matrices.
@@ -76,7 +79,7 @@ def export(
         raise ValueError("`dtype` is for the triton back end. A torch file takes any.")
     dtype = str(dtype or "float32").removeprefix("torch.")
     require_choice("dtype", dtype, DTYPES)
-    text = _source(rule, backend, dtype, _checked(shapes), Keywords(rule, settings))
+    text = _source(rule, backend, dtype, _checked(shapes), settings)
     if file is not None:
         Path(file).write_text(text, encoding="utf-8")
     return text
@@ -91,9 +94,9 @@ def _checked(shapes: Iterable[Any]) -> list[tuple[int, ...]]:
 
 
 def _source(
-    rule: Rule, backend: str, dtype: str, shapes: list[tuple[int, ...]], keywords: Keywords
+    rule: Rule, backend: str, dtype: str, shapes: list[tuple[int, ...]], settings: dict[str, Any]
 ) -> str:
-    is_fused = backend == "triton"
+    is_fused, keywords = backend == "triton", Keywords(rule, settings)
     libraries = [files("symstep.runtime.plain") / "plain_library.py"]
     if is_fused:
         libraries[:0] = [files("symstep.workbench.exported") / "launcher.py"]
@@ -146,7 +149,9 @@ def _source(
     heading = _heading(rule, explorer.example, title, is_fused, dtype)
     heading += "\n\n" + excerpts.import_block(imports + callees.imports)
     divider = f"# {' Support ':-^98}"
-    return "\n\n\n".join([heading, *own, divider, *support, *descriptions]) + "\n"
+    text = "\n\n\n".join([heading, *own, divider, *support, *descriptions]) + "\n"
+    verify(text, title, rule, settings, equations.variants, callees.originals, is_fused)
+    return text
 
 
 def _support(sources: Sequence[str], code: str) -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""Settings that are given once for several rules."""
+"""The settings that the tools run a rule with."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,6 +6,15 @@ from typing import Any
 from symstep.rules.language import Rule
 from symstep.rules.language.errors import suggestion
 from symstep.rules.language.rule import require_rule
+
+
+def stand_ins(rule: Rule) -> dict[str, float]:
+    """For each keyword, a number that it may have: 1, or else one from within its range."""
+    ranges = {name: keyword.allowed for name, keyword in rule.keywords.items()}
+    return {
+        name: 1.0 if not r or 1 in r else (r.low + min(r.high, r.low + 2)) / 2
+        for name, r in ranges.items()
+    }
 
 
 def share_out(settings: Mapping[str, Any], rules: Sequence[Rule]) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ import symtable
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -23,53 +24,77 @@ class Callees:
     def __init__(self, taken: Iterable[str]) -> None:
         self.imports: list[str] = []
         self.definitions: list[str] = []
-        self._taken = set(taken)
-        self._namespace = Namespace(())
-        self._globals: dict[str, Any] = {}
+        self.originals: dict[str, Any] = {}
+        """The function that each name in the file stands for."""
+        # No name that comes from a rule starts with an underscore.
+        self._namespace = Namespace(name[1:] for name in taken if name.startswith("_"))
         self._names: dict[Any, str] = {}
 
     def name_of(self, function: Any) -> str:
         if name := _name_in_torch(function):
             return name
+        return self._partial(function) if type(function) is partial else self._function(function)
+
+    def _partial(self, function: partial[Any]) -> str:
+        user = getattr(function.func, "__name__", "function")
+        parts = [self.name_of(function.func)]
+        parts += (self._code(value, user, "a bound argument") for value in function.args)
+        parts += (f"{k}={self._code(v, user, f'`{k}`')}" for k, v in function.keywords.items())
+        if (code := f"functools.partial({', '.join(parts)})") not in self._names:
+            self.imports.append("import functools")
+            self.definitions.append(f"{self._claim(code, user, function)} = {code}")
+        return self._names[code]
+
+    def _function(self, function: Any) -> str:
+        """Outer values become local ones, so each copy of a function has its own."""
+        tree = _parsed(function)
+        scope, user = _scope_of(function, tree), function.__name__
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         # A function defined inside a rule is a new object in each variant.
-        tree, scope = _parsed(function), _scope_of(function)
-        key = function.__code__, repr(sorted(scope.items(), key=lambda item: item[0]))
+        key = function.__code__, repr(defaults), repr(scope)
         if key not in self._names:
-            # No name that comes from a rule starts with an underscore.
-            self._names[key] = tree.name = f"_{self._namespace.claim(tree.name)}"
-            self._taken.add(tree.name)
-            self._define(tree, scope, function.__name__)
+            tree.name = self._claim(key, user, function)
+            codes = (self._code(value, user, "a default") for value in defaults)
+            values = (ast.parse(code, mode="eval").body for code in codes)
+            tree.args.defaults = [next(values) for _ in tree.args.defaults]
+            tree.args.kw_defaults = [x and next(values) for x in tree.args.kw_defaults]
+            lines = (self._binding(name, value, user) for name, value in scope.items())
+            start = ast.get_docstring(tree) is not None
+            tree.body[start:start] = ast.parse("\n".join(lines)).body
+            self.definitions.append(ast.unparse(tree))
         return self._names[key]
 
-    def _define(self, tree: ast.FunctionDef, scope: dict[str, Any], user: str) -> None:
-        for name, value in scope.items():
-            self._bind(name, value, user)
-        self.definitions.append(ast.unparse(tree))
+    def _claim(self, key: Any, stem: str, function: Any) -> str:
+        self._names[key] = name = f"_{self._namespace.claim(stem)}"
+        self.originals[name] = function
+        return name
 
-    def _bind(self, name: str, value: Any, user: str) -> None:
-        is_same_module = isinstance(value, ModuleType) and value.__name__ == name
-        if name in self._globals and self._globals[name] is value:
-            return
-        if name in self._globals or (name in self._taken and not is_same_module):
-            raise _refusal(user, f"it uses the name `{name}`, which the file needs. Rename that")
-        self._globals[name] = value
-        self._namespace.claim(name)
+    def _binding(self, name: str, value: Any, user: str) -> str:
         home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-        is_available = (home or "").partition(".")[0] in sys.stdlib_module_names | {"torch"}
-        if isinstance(value, ModuleType) and is_available:
-            self.imports.append(f"import {home}" + f" as {name}" * (home != name))
-        elif dotted := _name_in_torch(value):
-            self.definitions.append(f"{name} = {dotted}")
-        elif is_available and getattr(sys.modules[home], name, None) is value:
-            self.imports.append(f"from {home} import {name}")
-        elif isinstance(value, FunctionType) and not is_available:
-            tree = _parsed(value)
-            tree.name = name
-            self._define(tree, _scope_of(value), user)
-        elif is_literal(value):
-            self.definitions.append(f"{name} = {value!r}")
-        else:
-            raise _refusal(user, f"it uses `{name}`, which is not torch's, Python's or a constant")
+        if value is torch and name == "torch":
+            return ""
+        if isinstance(value, ModuleType) and _is_available(home):
+            return f"import {home}" + f" as {name}" * (home != name)
+        if _is_available(home) and getattr(sys.modules.get(home), name, None) is value:
+            return f"from {home} import {name}"
+        return f"{name} = {self._code(value, user, f'`{name}`')}"
+
+    def _code(self, value: Any, user: str, what: str) -> str:
+        if is_literal(value):
+            return repr(value)
+        if type(value) is float:
+            return f"float('{value}')"
+        if type(value) in (tuple, list):
+            items = "".join(f"{self._code(item, user, what)}, " for item in value)
+            return f"({items})" if type(value) is tuple else f"[{items}]"
+        if type(value) in (FunctionType, partial) or _name_in_torch(value):
+            return self.name_of(value)
+        raise _refusal(user, f"it uses {what}, which is not torch's, Python's or a constant")
+
+
+def _is_available(module: str | None) -> bool:
+    top = (module or "").partition(".")[0]
+    return top != "__main__" and top in sys.stdlib_module_names | {"torch"}
 
 
 def is_literal(value: Any) -> bool:
@@ -94,7 +119,7 @@ def _parsed(function: Any) -> ast.FunctionDef:
     if not isinstance(function, FunctionType) or name == "<lambda>":
         raise _refusal(name, "it is not a plain function. Write it with `def`")
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
     except (OSError, SyntaxError):
         raise _refusal(name, "its source cannot be read. Put it in a file") from None
     if not isinstance(tree, ast.FunctionDef) or tree.decorator_list:
@@ -103,21 +128,19 @@ def _parsed(function: Any) -> ast.FunctionDef:
     for node in ast.walk(tree):
         if isinstance(node, ast.arg):
             node.annotation = None
+        elif isinstance(node, ast.Global) or (
+            isinstance(node, ast.Nonlocal) and set(node.names) & set(function.__code__.co_freevars)
+        ):
+            raise _refusal(name, f"it assigns `{node.names[0]}`, which lies outside it")
         elif isinstance(node, ast.Import | ast.ImportFrom):
             homes = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
             for home in homes or [alias.name for alias in node.names]:
-                if home.partition(".")[0] not in sys.stdlib_module_names | {"torch"}:
+                if not _is_available(home):
                     raise _refusal(name, f"it imports `{home}`")
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    if not all(map(is_literal, defaults)):
-        raise _refusal(name, "a default of its arguments is not a constant")
-    values = (ast.parse(repr(value), mode="eval").body for value in defaults)
-    tree.args.defaults = [next(values) for _ in tree.args.defaults]
-    tree.args.kw_defaults = [x and next(values) for x in tree.args.kw_defaults]
     return tree
 
 
-def _scope_of(function: FunctionType) -> dict[str, Any]:
+def _scope_of(function: FunctionType, tree: ast.FunctionDef) -> dict[str, Any]:
     """The values of the outer names that a function reads."""
 
     def outer(table: symtable.SymbolTable) -> Iterator[str]:
@@ -128,7 +151,8 @@ def _scope_of(function: FunctionType) -> dict[str, Any]:
             yield from outer(child)
 
     known = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
-    names = sorted(set(outer(symtable.symtable(ast.unparse(_parsed(function)), "", "exec"))))
+    module = symtable.symtable(ast.unparse(tree), "", "exec")
+    names = sorted(set(outer(module.get_children()[-1])))  # Not what only its defaults read.
     for name in set(names) - known.keys() - vars(builtins).keys():
         raise _refusal(function.__name__, f"`{name}` is not defined")
     return {name: known[name] for name in names if name in known}
