@@ -172,4 +172,8 @@ class Translator:
                 return matrices.transpose(graph, self.number(first))
             case nodes.Reshape():
                 return matrices.reshape(graph, self.number(first), list(map(int, e.args[1])))
-        return matrices.call(graph, first, int(e.args[1]), list(map(self.number, e.args[2:])))
+        widest = self._storage.sum_dtype
+        operands = [
+            matrices.operand(graph, self.value(x), x.is_Integer, widest) for x in e.args[2:]
+        ]
+        return matrices.call(graph, first, int(e.args[1]), operands)

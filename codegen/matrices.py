@@ -8,7 +8,7 @@ from symstep.rules.language import RuleError
 from symstep.rules.language.nodes import Callee
 
 from .graph import Graph, broadcast
-from .ir import DType, Node
+from .ir import Domain, DType, Node, Op, Scope
 
 
 def product(
@@ -24,7 +24,8 @@ def product(
         )
     shape = (*broadcast(left[:-2], right[:-2]), left[-2], right[-1])
     dtype = DType(precision or graph.element_dtype)
-    if addend is not None and (addend.domain.shape_for(graph.shape) != shape or len(shape) > 2):
+    is_broadcast = left[:-2] != right[:-2]
+    if addend is not None and (addend.domain.shape_for(graph.shape) != shape or is_broadcast):
         return None
     operands = [a, b] if addend is None else [a, b, graph.as_matrix(addend)]
     return graph.matrix(
@@ -50,11 +51,27 @@ def reshape(graph: Graph, x: Node, wanted: Sequence[int]) -> Node:
 
 
 def call(graph: Graph, callee: Callee, result: int, operands: Sequence[Node]) -> Node:
-    dtype = graph.element_dtype
+    """One result of a function, as numbers. `operand` makes its operands."""
+    dtype, shape = graph.element_dtype, callee.shapes[result]
     known: list[Any] = graph.callees
     if callee not in known:
         known.append(callee)
-    args = (graph.cast(graph.as_matrix(graph.number(x)), dtype) for x in operands)
-    results = graph.matrix("call", (), dtype, *args, callee=known.index(callee))
+    fixed: dict[str, Any] = {"callee": known.index(callee), "floats": dtype.value}
+    results = graph.matrix("call", (), dtype, *operands, **fixed)
     graph.named(f"{callee.name}_results", results)
-    return graph.matrix("pick", callee.shapes[result], dtype, results, result=result)
+    picked = graph.matrix("pick", shape, dtype, results, result=result)
+    return graph.matrix("as_numbers", shape, dtype, picked, **fixed)
+
+
+def operand(graph: Graph, x: Node, is_integer: bool, scalar_dtype: DType) -> Node:
+    """A value as a called function gets it. Another's result comes straight, in its own type."""
+    if x.op is Op.MATRIX and x.attribute[0] == "as_numbers":
+        return x.args[0]
+    number = graph.number(x)
+    if number.domain.is_array:
+        number = graph.cast(graph.as_matrix(number), graph.element_dtype)
+    else:
+        number = graph.spread(number, Domain(Scope.MATRIX), scalar_dtype)
+    if x.dtype is DType.BOOL or is_integer:
+        return graph.cast(number, DType.I64 if is_integer else DType.BOOL)
+    return number

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import ELEMENT, DType, Kind, Node, Op, Place, Scope
+from symstep.codegen.ir import ELEMENT, DType, Kind, Node, Place, Scope
 from symstep.codegen.program import Stage
 from symstep.rules.language import RuleError
 
 from . import kernels, matrix_library
 from .bucket import Bucket
+from .call_trials import callee_of, first_misfit
 from .collectives import gathered
 
 
@@ -21,8 +22,9 @@ class MatrixLauncher:
         self._functions = kernels.in_torch(bucket.program)
         self._home: Any = bucket.members[0].home
         self._device = self._home.local.device
-        self._equations: dict[Any, str] = {}
-        self._check_calls()
+        if 0 not in self._home.shape and (misfit := first_misfit(bucket.program, self._device)):
+            with bucket.members[0].blamed(misfit.equation):
+                raise RuleError(misfit.problem) from misfit.cause
 
     @property
     def needs_the_host(self) -> bool:
@@ -60,7 +62,10 @@ class MatrixLauncher:
         try:
             results = self._functions[kernel](self._device, bucket.program.callees, *args)
         except matrix_library.CallError as error:
-            with bucket.members[rows[error.row]].blamed(self._equations[error.callee]):
+            equation = next(
+                x.owner for x in stage.body if callee_of(bucket.program, x) == error.callee
+            )
+            with bucket.members[rows[error.row]].blamed(equation):
                 raise RuleError(f"{error} The step is only partly done.") from error.__cause__
         for place, result in zip(stage.writes, results, strict=True):
             if place in skipped:
@@ -93,17 +98,6 @@ class MatrixLauncher:
         values = _take(bucket.slot(place), rows).to(self._device, getattr(torch, node.dtype))
         return values.view(-1, *node.domain.extent)
 
-    def _check_calls(self) -> None:
-        """Try each function, so that a wrong `shape=` is met before any write."""
-        program, member = self._bucket.program, self._bucket.members[0]
-        stages = (stage for stage in program.kernels if stage.scope is Scope.MATRIX)
-        for node in (node for stage in stages for node in stage.body):
-            if node.op is Op.MATRIX and node.attribute[0] == "call":
-                callee = program.callees[dict(node.attribute[1])["callee"]]
-                self._equations[callee] = node.owner
-                with member.blamed(node.owner):
-                    _try_out(callee, node, self._device)
-
 
 def _switches(stage: Stage) -> list[Node]:
     return [node for node in stage.reads if node.dtype is DType.BOOL]
@@ -119,19 +113,3 @@ def _put(stack: Tensor, rows: list[int], values: Tensor) -> None:
         stack.copy_(values)
     else:
         torch._foreach_copy_([stack[row] for row in rows], list(values))
-
-
-def _try_out(callee: Any, node: Node, device: torch.device) -> None:
-    """On shapes alone if it can, and else on an identity matrix, which suits most functions."""
-    shapes, dtype = [arg.domain.extent for arg in node.args], getattr(torch, node.dtype)
-    for place in ("meta", device):
-        args = [torch.ones(1, *shape, dtype=dtype, device=place) for shape in shapes]
-        try:
-            matrix_library.call(
-                *(x.triu().tril() if x.ndim > 2 else x for x in args), callee=callee
-            )
-            return
-        except matrix_library.CallError as error:
-            needs_values = "meta" in str(error.__cause__).lower()
-            if not error.__cause__ or (place == "meta" and not needs_values):
-                raise RuleError(str(error)) from error.__cause__

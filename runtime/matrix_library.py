@@ -1,11 +1,14 @@
 """All that a generated matrix stage calls. Each tensor has one parameter's values at each index."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .plain import plain_library
 
 _STRIP = 256
 _NATIVE = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
@@ -26,6 +29,9 @@ def product(
     if a.is_cpu and _is_emulated(dtype):  # The same roundings, many times sooner.
         wide = (None if x is None else x.float() for x in (a, b, addend))
         return product(*wide, alpha=alpha, beta=beta).to(dtype)  # type: ignore[arg-type, misc]
+    if addend is not None and a.ndim > 3:  # BLAS takes one batch axis.
+        flat = (x.flatten(0, -3) for x in (a, b, addend))
+        return product(*flat, alpha=alpha, beta=beta).view(addend.shape)  # type: ignore[arg-type, misc]
     if a.ndim == 3 and len(a) == 1:  # On a CPU, the batched form copies a transposed factor.
         a, b = a[0], b[0]
         if addend is None and a.is_cpu and len(a) >= 2 * _STRIP and b.is_set_to(a.T):
@@ -68,20 +74,36 @@ def fold_max(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.amax([axis + 1 for axis in axes], keepdim=True)
 
 
-def call(*operands: Tensor, callee: Any) -> list[Tensor]:
+def call(*operands: Tensor, callee: Any, floats: str) -> list[Tensor]:
     """The function gets copies, so that one that works in place spoils nothing."""
-    rows = []
+    rows, dtype, device = [], getattr(torch, floats), operands[0].device
     for row, args in enumerate(zip(*operands, strict=True)):
         try:
             results = callee.function(*(arg.clone() for arg in args))
         except Exception as error:
             raise CallError(f"fails: {error}", callee, row) from error
-        rows.append([results] if isinstance(results, Tensor) else list(results))
-        shapes = [list(result.shape) for result in rows[-1]]
-        if shapes != (declared := list(map(list, callee.shapes))):
-            raise CallError(f"returns the shapes {shapes}, not {declared}.", callee, row)
-    return [torch.stack(column).to(operands[0]) for column in zip(*rows, strict=True)]
+        with _misfit(callee, row):
+            rows.append(plain_library.as_results(results, callee.shapes, dtype, device))
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
 def pick(results: list[Tensor], result: int) -> Tensor:
     return results[result]
+
+
+def as_numbers(x: Tensor, callee: Any, floats: str) -> Tensor:
+    if x.is_floating_point():
+        return x
+    rows = []
+    for row, values in enumerate(x):
+        with _misfit(callee, row):
+            rows.append(plain_library.as_numbers(values, getattr(torch, floats)))
+    return torch.stack(rows)
+
+
+@contextmanager
+def _misfit(callee: Any, row: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CallError(f"does not fit. {error}", callee, row) from None

@@ -142,7 +142,7 @@ def test_a_torch_call_runs_only_on_its_steps(backend):
     calls = []
 
     def noted(x):
-        calls.append(x.is_meta)
+        calls.append(not x.is_meta and bool(x.eq(1).all()))
         return -x
 
     def sometimes(w, g, s):
@@ -153,7 +153,7 @@ def test_a_torch_call_runs_only_on_its_steps(backend):
     for step in range(4):
         a.grad, b.grad = torch.ones(2, 2), torch.ones(2, 2) if step > 1 else None
         optimizer.step()
-    assert (calls.count(False), a[0, 0], b[0, 0]) == (1, 1, 2)
+    assert (calls.count(True), a[0, 0], b[0, 0]) == (1, 1, 2)
 
 
 @pytest.mark.parametrize("chosen", ["numba", "triton"])

@@ -5,14 +5,16 @@ import linecache
 import pytest
 import sympy
 import torch
-from support import assert_same, give_gradients, parameters, snapshot
+from support import assert_same, clones, give_gradients, parameters, params_of, snapshot
 from sympy import log, sqrt
 
 import symstep
 from symstep import norm, rules, where
 from symstep.cli import main
+from symstep.codegen.plain.spelling import Purpose
 from symstep.rules.language import nodes
 from symstep.runtime.backends import numba_launcher
+from symstep.runtime.plain import live, pure
 from symstep.runtime.plain.blame import NonFiniteError, require_finite_step
 
 
@@ -217,3 +219,37 @@ def test_a_mistake_in_the_branch_for_one_rank_is_not_passed_over(faulty_rank):
 
     with pytest.raises(symstep.RuleError, match="transpose"):
         symstep.check(symstep.rule(branching), backends=["torch"])
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [rules.prodigy],
+        [rules.clipped(rules.sgd), rules.clipped(rules.prodigy), rules.clipped(rules.muon)],
+    ],
+    ids=["one", "several"],
+)
+def test_debug_takes_rules_with_different_model_reductions(others, device):
+    def optimizer(params, **options):
+        groups = [
+            {"params": [p], "rule": r} for p, r in zip(params, [rules.adamw, *others], strict=False)
+        ]
+        return symstep.Optimizer(groups, rules.adamw, backend="torch", **options)
+
+    params = parameters([(3, 4)] * (1 + len(others)))
+    careful, plain = optimizer(params, debug=True), optimizer(clones(params))
+    for _ in range(2):
+        give_gradients(params, params_of(plain))
+        foreseen = pure.run(list(live.jobs_of(careful, {}).values()), Purpose.READING)
+        careful.step(), plain.step()
+        torch.testing.assert_close([result.weight for result in foreseen], params)
+    assert_same(snapshot(careful), snapshot(plain))
+
+
+def test_a_keyword_with_no_default_is_given_a_value_in_its_range():
+    @symstep.rule
+    def decaying(w, g, s, *, beta: symstep.Decay):
+        return w - g / (1 - beta)
+
+    assert symstep.check(decaying, backends=["torch"])
+    assert "class Decaying" in symstep.export(decaying)

@@ -57,6 +57,16 @@ def test_it_steps_as_the_optimizer_does_and_changes_nothing(rule):
             torch.testing.assert_close(entry, optimizer.state[param])
 
 
+def test_it_takes_sparse_gradients_and_complex_weights():
+    params = [torch.randn(4, 3), torch.randn(5, dtype=torch.complex64)]
+    gradients = [torch.randn(4, 3).relu(), torch.randn_like(params[1])]
+    step = symstep.functional(rules.adam)
+    found, _ = step(params, [gradients[0].to_sparse(), gradients[1]], step.init(params))
+    params[0].grad, params[1].grad = gradients
+    torch.optim.Adam(params).step()
+    torch.testing.assert_close(found, params)
+
+
 @pytest.mark.parametrize("rule", EVERY_RULE, ids=name_of)
 def test_derivatives_are_finite_at_zero_weights_and_gradients(rule):
     w, g = (torch.zeros(4, 3, requires_grad=True) for _ in range(2))
@@ -148,7 +158,7 @@ def test_views_match_the_optimizers():
         (([torch.ones(2)], [torch.ones(3)], None), {}, r"of shape \[2\]"),
         (([torch.ones(2)], [], None), {}, "arranged as the weights"),
         ((torch.ones(2), torch.ones(2), {"exp_avg": torch.ones(3)}), {}, "`exp_avg` has the shape"),
-        ((torch.ones(2).long(), None, None), {}, "real floats"),
+        ((torch.ones(2).long(), None, None), {}, "tensor of floats"),
         ((torch.ones(2), None, None), {"lrr": 1}, "Did you mean `lr`"),
         ((torch.ones(2), None, None), {"lr": -1}, "at least 0"),
     ],

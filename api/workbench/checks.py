@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symstep.codegen.compiler import STEP, plan, require_choice
-from symstep.codegen.plain.whole_tensors import storage_for
+from symstep.codegen.compiler import require_choice
 from symstep.rules.language import Rule, RuleError, Trace, nodes
 from symstep.rules.language.errors import Location
 from symstep.rules.language.hyperparameters import refuse_unknown
@@ -18,6 +17,7 @@ from symstep.runtime.plain import blame, live
 from symstep.runtime.plain.pure import Job
 
 from . import digits
+from .settings import stand_ins
 
 Shape = tuple[int, ...]
 
@@ -100,12 +100,13 @@ def check(
     Args:
         backends: All that can run here, if not given.
         shapes: Of the parameters. Keep them small, as the exact evaluation is slow.
-        **settings: The rule's keywords. One with no default, and a step's input, is 1 if not given.
+        **settings: The rule's keywords. One with no default, and a step's input, is 1 if not given,
+            or the middle of its range if that leaves 1 out.
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"`rule` must be a Rule, as `@symstep.rule` makes, got {rule!r}")
     refuse_unknown(settings, rule.keywords, rule.name)
-    values = dict.fromkeys(rule.keywords, 1.0) | rule.defaults | settings
+    values = stand_ins(rule) | rule.defaults | settings
     chosen = tuple(_available() if backends is None else backends)
     for backend in chosen or [None]:
         require_choice("backends", backend, BACKENDS)
@@ -156,7 +157,8 @@ def _models(rule: Rule, values: dict[str, Any], shapes: Any) -> list[tuple[Shape
                 )
             try:
                 trace = rule.trace(tuple(shape), **values)
-                plan(trace, storage_for(trace, tuple(shape), "float32"), STEP)
+                weight = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
+                Job(trace, weight, None, {}, (), 0).try_calls()
                 alike.setdefault(trace, []).append(tuple(shape))
             except RuleError as error:
                 if shapes is not None or error.is_mistake:

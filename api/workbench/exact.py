@@ -6,7 +6,7 @@ float's, but they give infinity or NaN where floats do for other reasons.
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import mpmath  # type: ignore[import-untyped, unused-ignore]
@@ -146,9 +146,24 @@ class _Evaluation:
             case nodes.Reshape():
                 return self._each(lambda x: x.reshape(list(map(int, e.args[1]))), e.args[0])
             case nodes.Call():
-                return self._each(lambda *xs: _call(e, xs), *e.args[2:])
+                return list(map(from_tensor, self._results(e)))
         function = _FUNCTIONS.get(type(e)) or _named(e.func, len(e.args))
         return self._each(lambda *xs: _map(function, *xs), *e.args)
+
+    def _results(self, e: nodes.Call) -> list[torch.Tensor]:
+        return list(map(partial(_call, e), *map(self._operands, e.args[2:])))
+
+    def _operands(self, e: Basic) -> list[torch.Tensor]:
+        """In the types that a called function gets, but for float64 in place of float32."""
+        dtype = torch.int64 if e.is_Integer else torch.float64
+        while e in self._definitions:
+            e = self._definitions[e]
+        if isinstance(e, nodes.Call):
+            return self._results(e)
+        is_condition = isinstance(e, boolalg.Boolean) and not isinstance(e, Symbol)
+        if is_condition or any(e is v.is_first for v in self._variables.values()):
+            dtype = torch.bool
+        return [to_tensor(x).to(dtype) for x in self.of(e)]
 
     def _reduce(self, e: nodes.Reduction) -> Values:
         values = self.of(e.operand)
@@ -171,10 +186,17 @@ def _fold(e: nodes.Reduction, x: Any) -> Any:
     return _map(mpmath.sqrt, total) if is_root else total
 
 
-def _call(e: nodes.Call, operands: Sequence[Any]) -> Any:
-    """A function of torch's can have no more than float64."""
-    results = e.args[0].function(*map(to_tensor, operands))
-    return from_tensor(results if isinstance(results, torch.Tensor) else results[int(e.args[1])])
+def _call(e: nodes.Call, *operands: torch.Tensor) -> torch.Tensor:
+    """A function of torch's can have no more than float64. One with float32 of its own has less."""
+    function = e.args[0].function
+    try:
+        results = function(*(x.clone() for x in operands))
+    except RuntimeError:
+        results = function(
+            *(x.float() if x.ndim and x.is_floating_point() else x for x in operands)
+        )
+    result = results if isinstance(results, torch.Tensor) else results[int(e.args[1])]
+    return result.double() if result.is_floating_point() else result
 
 
 @cache

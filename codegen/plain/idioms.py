@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..graph import Graph
-from ..ir import TENSOR, DType, Fold, Node, Op
+from ..ir import TENSOR, DType, Fold, Node, Op, Scope
 from ..reductions import extent
 
 _DRAWING = (Op.CAST, Op.ADD, Op.MUL, Op.CALL)
@@ -82,11 +82,11 @@ def quotient_of(node: Node) -> tuple[Node, Node] | None:
 
 
 def noise_among(nodes: Iterable[Node]) -> set[Node]:
-    """Those that only draw random numbers. Whole tensors need integers for nothing else."""
+    """Those that only draw random numbers. Besides, only `call` takes integers."""
     found: set[Node] = set()
     for node in nodes:
         operands = {arg for arg in node.args if arg.op is not Op.CONSTANT}
-        is_integer = node.dtype in (DType.I32, DType.I64)
+        is_integer = node.dtype in (DType.I32, DType.I64) and node.scope is not Scope.MATRIX
         if is_integer or (operands and operands <= found and node.op in _DRAWING):
             found.add(node)
     return found

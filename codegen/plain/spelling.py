@@ -144,7 +144,7 @@ class Speller:
                 return Form([], lambda: self._load(node))
             case Op.INDEX:
                 return Form([], lambda: Text("positions(w)"))
-            case Op.BROADCAST if node.dtype.is_float:
+            case Op.BROADCAST if node.dtype is self._graph.element_dtype:
                 return Form(node.args, lambda x: x.then("to(w)"))
             case Op.CAST | Op.HANDOFF | Op.BROADCAST:
                 return Form(node.args, lambda x: x.then(self._cast(node)))
@@ -241,6 +241,8 @@ class Speller:
                 return Form(node.args, lambda x: x.then(f"to(w).expand({shape})"))
             case "pick":
                 return Form(node.args, lambda x: Text(f"{x.code}[{fixed['result']}]"))
+            case "as_numbers":
+                return Form(node.args, lambda x: call("as_numbers", x, "w.dtype"))
             case "product":
                 weights = [f"{name}={value!r}" for name, value in fixed.items()]
                 is_careful = self._purpose is Purpose.DIFFERENTIATING

@@ -26,6 +26,7 @@ RESERVED = (
     *("torch", "math", "finite", "watch", "w", "g", "state", "layout", "group", "tuple", "range"),
     *("scalar", "total", "total_square", "mean", "norm", "rms", "amax", "sign", "matmul", "call"),
     *("positions", "require", "Slot", "reduced", "inputs", "OPTIONS", "ValueError", NOISE_KEY),
+    "as_numbers",
 )
 """The words that generated functions use, which a rule's names must avoid."""
 
@@ -42,6 +43,8 @@ class Outside(NamedTuple):
     reduction_name: Callable[[Node], str] = lambda node: node.attribute[1]
     noise_name: Callable[[list[str]], str] | None = None
     """If given, it names a function of `(w, state, noise_key)` with these lines."""
+    reduction_order: Sequence[str] = ()
+    """If given, the keys of all model reductions, in the order in which they are to be yielded."""
 
 
 class Body(NamedTuple):
@@ -144,6 +147,9 @@ class _Writer:
                 pending += found[node].operands
         ordered: dict[Node, Form] = {}
         pending = sorted(found, key=lambda node: -node.serial)
+        exchanges = [node for node in pending if node.op is Op.EXCHANGE]
+        for key in reversed(self._outside.reduction_order):
+            pending += (node for node in exchanges if node.attribute[1] == key)
         while pending:
             if early := [x for x in found[pending[-1]].operands if x not in ordered]:
                 pending += early

@@ -1,7 +1,10 @@
 """The SymPy functions that the language adds, and the list of all that a rule may use."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import sympy
 from sympy import Basic, Expr, Function
@@ -129,24 +132,39 @@ class Transpose(MatrixFunction): ...
 class Reshape(MatrixFunction): ...
 
 
+_SERIALS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_COUNTER = count()
+
+
+def _serial_of(function: Any) -> int:
+    """SymPy orders the terms of a sum by it. An address would differ between runs and replicas."""
+    try:
+        return _SERIALS.setdefault(function, next(_COUNTER))
+    except TypeError:  # Such as a method of `torch.Tensor`, which its name tells apart.
+        return id(function)
+
+
 class Callee(sympy.Atom):
     """A Python function, and the shapes of what it returns."""
 
-    __slots__ = ("function", "shapes")
+    __slots__ = ("_serial", "function", "shapes")
     function: Callable[..., Any]
     shapes: tuple[tuple[int, ...], ...]
+    _serial: int
 
     def __new__(cls, function: Callable[..., Any], shapes: Any) -> "Callee":
         self = super().__new__(cls)
         self.function, self.shapes = function, shapes
+        self._serial = _serial_of(function)
         return self
 
     def _hashable_content(self) -> tuple[Any, ...]:
-        return self.name, self.shapes, id(self.function)
+        return self.name, self.shapes, self._serial
 
     @property
     def name(self) -> str:
-        return str(getattr(self.function, "__name__", "function")).strip("<>")
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return str(getattr(function, "__name__", "function")).strip("<>")
 
     def _sympystr(self, printer: Any) -> str:
         return self.name

@@ -84,5 +84,5 @@ def call(function: Any, w: Tensor, shapes: Any, *args: Tensor, needed: Any = Tru
         needed = bool(needed)
     except RuntimeError:  # Under `vmap` it may be needed for a part of the batch.
         needed = True
-    operands = map(_FiniteGradient.apply, args)
+    operands = (_FiniteGradient.apply(x) if x.is_floating_point() else x for x in args)
     return plain_library.call(function, w, shapes, *operands, needed=needed)

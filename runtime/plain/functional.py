@@ -51,9 +51,8 @@ class Functional:
             )
         jobs, tree = self._jobs(weights, gradients, state, hyperparameters)
         results = pure.run(jobs, Purpose.DIFFERENTIATING)
-        return tree.unflatten([r.weight for r in results]), tree.unflatten(
-            [r.state for r in results]
-        )
+        new = map(_like, (r.weight for r in results), pytree.tree_leaves(weights))
+        return tree.unflatten(new), tree.unflatten([r.state for r in results])
 
     def view(self, name: str, weights: Tree, state: Tree, /, **hyperparameters: Any) -> Tree:
         """One of the rule's views of the weights, such as "ema" or "eval"."""
@@ -64,7 +63,8 @@ class Functional:
             raise ValueError(f"There is no view {name!r}. Rule {self.rule.name!r} has {known}.")
         results = pure.run([jobs[n] for n in having], Purpose.DIFFERENTIATING, View(name))
         viewed = {n: result.weight for n, result in zip(having, results, strict=True)}
-        return tree.unflatten([viewed.get(n, job.weight) for n, job in enumerate(jobs)])
+        pairs = enumerate(pytree.tree_leaves(weights))
+        return tree.unflatten([_like(viewed[n], w) if n in viewed else w for n, w in pairs])
 
     def __repr__(self) -> str:
         return f"functional({self.rule!r})"
@@ -87,9 +87,11 @@ class Functional:
         columns = leaves, _arranged(gradients, tree, "gradients"), _arranged(state, tree, "state")
         jobs = []
         for position, (w, g, entry) in enumerate(zip(*columns, strict=True)):
+            w, g = _plain(w), _plain(g)
             _check(position, w, g, entry)
+            entry = {key: _plain(value) for key, value in (entry or {}).items()}
             trace = self.rule.variant(binding, tuple(w.shape))
-            jobs.append(pure.Job(trace, w, g, entry or {}, numbers, seed_of(self._seed, position)))
+            jobs.append(pure.Job(trace, w, g, entry, numbers, seed_of(self._seed, position)))
         return jobs, tree
 
 
@@ -113,13 +115,23 @@ def _arranged(values: Tree, tree: Any, what: str) -> list[Any]:
         raise ValueError(f"The {what} must be arranged as the weights are. {error}") from None
 
 
+def _plain(x: Any) -> Any:
+    """Dense, and with a complex number as two reals along a last axis, as a step sees it."""
+    x = x.to_dense() if isinstance(x, Tensor) and x.is_sparse else x
+    return torch.view_as_real(x.resolve_conj()) if isinstance(x, Tensor) and x.is_complex() else x
+
+
+def _like(new: Tensor, old: Tensor) -> Tensor:
+    return torch.view_as_complex(new.contiguous()) if old.is_complex() else new
+
+
 def _check(position: int, w: Any, g: Any, entry: Any) -> None:
     if not isinstance(w, Tensor) or w.dtype not in _DTYPES:
         found = w.dtype if isinstance(w, Tensor) else type(w).__name__
-        raise TypeError(f"Weight {position} must be a tensor of real floats, got {found}.")
-    if g is not None and not (
-        isinstance(g, Tensor) and g.shape == w.shape and g.dtype in _DTYPES and not g.is_sparse
-    ):
-        raise ValueError(f"Gradient {position} must be dense, real and of shape {list(w.shape)}.")
+        raise TypeError(f"Weight {position} must be a tensor of floats, got {found}.")
+    if g is not None and not (isinstance(g, Tensor) and g.shape == w.shape and g.dtype in _DTYPES):
+        raise ValueError(
+            f"Gradient {position} must be a tensor of floats, of shape {list(w.shape)}."
+        )
     if entry is not None and not isinstance(entry, Mapping):
         raise TypeError(f"The state of weight {position} must be a dict, as `init` makes.")

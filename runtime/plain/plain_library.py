@@ -65,6 +65,9 @@ def sign(x: Tensor) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor, c: Any = None, alpha: float = 1, beta: float = 1) -> Tensor:
     """`a @ b`, or `alpha * a @ b + beta * c` rounded once."""
+    if c is not None and c.ndim > 2:
+        flat = (x.flatten(0, -3) for x in (c, a, b))
+        return torch.baddbmm(*flat, alpha=alpha, beta=beta).view(c.shape)
     return a @ b if c is None else torch.addmm(c, a, b, alpha=alpha, beta=beta)
 
 
@@ -74,11 +77,34 @@ def call(
     """The results of a function, or zeros on a step that will not use them."""
     if not needed:
         return [w.new_zeros(shape) for shape in shapes]
-    results = function(*(x.to(w, copy=True) for x in args))
-    results = [results] if isinstance(results, Tensor) else results
-    if (found := [tuple(x.shape) for x in results]) != shapes:
-        raise ValueError(f"{function} returns the shapes {found}, not {shapes}.")
-    return [x.to(w) for x in results]
+    args = tuple(x.to(w.dtype) if x.ndim and x.is_floating_point() else x for x in args)
+    results = function(*(x.to(w.device, copy=True) for x in args))
+    return as_results(results, shapes, w.dtype, w.device)
+
+
+def as_results(results: Any, shapes: list[Any], floats: Any, device: Any) -> list[Tensor]:
+    """What a function returned, as a list. Only floats change their type."""
+    results = results if isinstance(results, tuple | list) else [results]
+    for other in (x for x in results if not isinstance(x, Tensor)):
+        raise ValueError(f"It returns `{type(other).__name__}`, not a tensor.")
+    if (found := [list(x.shape) for x in results]) != (declared := list(map(list, shapes))):
+        raise ValueError(f"It returns the shapes {found}, not {declared}.")
+    return [x.to(device, floats if x.is_floating_point() else x.dtype) for x in results]
+
+
+def as_numbers(x: Tensor, dtype: Any) -> Tensor:
+    """A function's result in the type of the arithmetic, which must be able to hold it."""
+    way_out = "Pass it straight to the `call` that uses it"
+    if x.is_complex():
+        raise ValueError(f"Its result is complex. {way_out}, or return real parts.")
+    numbers = x.to(dtype)
+    if x.dtype in (torch.int32, torch.int64) and not x.is_meta:
+        try:
+            is_exact = torch.equal(numbers.to(x.dtype), x)
+        except RuntimeError:  # Under `vmap` the values are out of reach.
+            is_exact = True
+        require(is_exact, f"Its result has an integer that {dtype} would round. {way_out}.")
+    return numbers
 
 
 def positions(w: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Step whole tensors by generated functions of plain torch, changing none of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import lru_cache
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,20 +10,24 @@ from torch import Tensor
 
 from symstep.codegen import model_wide
 from symstep.codegen.compiler import STEP, plan
-from symstep.codegen.ir import Scope
+from symstep.codegen.ir import Fold, Op, Scope, reachable
 from symstep.codegen.lowering import Dataflow, lower
 from symstep.codegen.plain import whole_tensors
 from symstep.codegen.plain.spelling import Purpose
+from symstep.codegen.program import Program
 from symstep.codegen.storage import Storage
 from symstep.codegen.tasks import Step, Task
-from symstep.rules.language import Trace
+from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.hyperparameters import Input, Keyword
 
+from ..call_trials import first_misfit
 from . import finite, plain_library
 from .plain_library import Slot, completed, scalar, stored, together, widened
 
 Watch = Callable[[int, Any], None]
 """Is shown the serial and the value of each operation."""
+Order = tuple[tuple[Fold, str], ...]
+"""The fold and the key of each model reduction, after those that it needs."""
 
 
 class Job(NamedTuple):
@@ -63,6 +68,15 @@ class Job(NamedTuple):
         specs = plan(self.trace, self.storage, STEP).state
         return [spec.key for spec in specs if spec.scope is Scope.MODEL]
 
+    def try_calls(self) -> None:
+        """Refuse the functions that a step would refuse."""
+        program, device = plan(self.trace, self.storage, STEP), self.weight.device
+        if program.callees and device.type != "meta" and (misfit := first_misfit(program, device)):
+            places = {a.symbol.name: a.location for a in self.trace.assignments}
+            problem = f"in the equation for `{misfit.equation}`, {misfit.problem}"
+            location = places.get(misfit.equation, self.trace.location)
+            raise RuleError(problem, location, self.trace.name) from misfit.cause
+
     def full_state(self) -> dict[str, Any]:
         layout, device = self.layout, self.weight.device
         state = completed(self.state, layout, widened(self.weight))
@@ -73,6 +87,7 @@ class Compiled(NamedTuple):
     function: Callable[..., Any]
     dataflow: Dataflow
     body: whole_tensors.Body
+    order: Order
 
 
 class Result(NamedTuple):
@@ -89,16 +104,19 @@ def with_inputs(numbers: Sequence[Any], inputs: Mapping[str, Any]) -> list[Any]:
 
 
 @lru_cache(maxsize=512)
-def compiled(trace: Trace, storage: Storage, task: Task, purpose: Purpose) -> Compiled:
+def compiled(
+    trace: Trace, storage: Storage, task: Task, purpose: Purpose, order: Order
+) -> Compiled:
     dataflow = lower(trace, storage, task)
     callees = {f"_callee_{n}": c.function for n, c in enumerate(dataflow.graph.callees)}
-    body = whole_tensors.write(trace, dataflow, purpose, whole_tensors.Outside(list(callees)))
+    outside = whole_tensors.Outside(list(callees), reduction_order=[key for _, key in order])
+    body = whole_tensors.write(trace, dataflow, purpose, outside)
     names = ["w", "g", "state", whole_tensors.NOISE_KEY, "watch"]
     names += whole_tensors.parameter_names(trace)
     source = "\n    ".join([f"def _step({', '.join(names)}):", *body.lines])
     scope: dict[str, Any] = vars(plain_library) | callees | {"finite": finite, "call": finite.call}
     exec(compile(source, "<symstep plain torch>", "exec"), scope)
-    return Compiled(scope["_step"], dataflow, body)
+    return Compiled(scope["_step"], dataflow, body, order)
 
 
 def compile_all(jobs: Sequence[Job], purpose: Purpose, task: Task = STEP) -> list[Compiled]:
@@ -107,7 +125,42 @@ def compile_all(jobs: Sequence[Job], purpose: Purpose, task: Task = STEP) -> lis
     if task == STEP:
         programs = {job.trace: plan(job.trace, job.storage, STEP) for job in jobs}
         tasks = {trace: Step(owed) for trace, owed in model_wide.contributions(programs).items()}
-    return [compiled(job.trace, job.storage, tasks[job.trace], purpose) for job in jobs]
+    order = _order(dict.fromkeys(plan(job.trace, job.storage, tasks[job.trace]) for job in jobs))
+    return [compiled(job.trace, job.storage, tasks[job.trace], purpose, order) for job in jobs]
+
+
+def _order(programs: Iterable[Program]) -> Order:
+    """One order that suits all, as a function waits at each reduction that it meets."""
+    sorter: TopologicalSorter[tuple[Fold, str]] = TopologicalSorter()
+    for program in (program for program in programs if program.model_transfers):
+        written = (x for stage in program.kernels for x in stage.writes.values())
+        needs = {x: reachable(x.args) for x in reachable(written) if x.op is Op.EXCHANGE}
+        for transfer in program.model_transfers:
+            sorter.add((transfer.fold, transfer.key))
+        for node, earlier in needs.items():
+            others = (x for x in earlier if x in needs and x.attribute != node.attribute)
+            sorter.add(node.attribute, *(x.attribute for x in others))
+    return tuple(sorter.static_order())
+
+
+def _in_order(run: Any, order: Order, device: torch.device) -> Generator[Any, Tensor, Tensor]:
+    """A run that joins every reduction, with a neutral share in those of other rules."""
+    answers: dict[str, Tensor] = {}
+
+    def advanced(answer: Tensor | None) -> Any:
+        try:
+            asked = run.send(answer)
+        except StopIteration as stop:
+            return stop.value
+        return advanced(answers[asked[0]]) if asked[0] in answers else asked
+
+    asked = run if isinstance(run, Tensor) else advanced(None)
+    for fold, key in order:
+        is_own = not isinstance(asked, Tensor) and asked[0] == key
+        share = asked[2] if is_own else scalar(fold.identity).to(device)
+        answers[key] = (yield key, torch.sum if fold is Fold.SUM else torch.amax, share).to(device)
+        asked = advanced(answers[key]) if is_own else asked
+    return asked
 
 
 def run(
@@ -121,10 +174,12 @@ def run(
     def start(n: int) -> Any:
         job = jobs[n]
         assert job.gradient is not None
+        job.try_calls()
         w = widened(job.weight)
         key, *numbers = (scalar(x).to(w.device) for x in (job.noise_key, *job.numbers))
         watch = watches[n] if watches else None
-        return functions[n].function(w, job.gradient.to(w.dtype), states[n], key, watch, *numbers)
+        run = functions[n].function(w, job.gradient.to(w.dtype), states[n], key, watch, *numbers)
+        return _in_order(run, functions[n].order, w.device)
 
     weights = [job.weight for job in jobs]
     devices = {jobs[n].weight.device.type for n in active}
