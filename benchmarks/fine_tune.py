@@ -34,7 +34,7 @@ def train(start: Any, rows: torch.Tensor, rule: str, label: str, steps: int) -> 
     model = copy.deepcopy(start).to(torch.float32 if label == "float32" else torch.bfloat16)
     formats: Any = dict(zip(("state_format", "weight_format"), FORMATS[label], strict=True))
     chosen = symstep.rules.CATALOGUE[rule]
-    optimizer = symstep.Optimizer(model.parameters(), chosen, lr=RATES[rule], **formats)
+    optimizer = symstep.Optimizer(model.parameters(), chosen, lr=RATES[rule], seed=0, **formats)
     held_out, batches, losses = rows[:HELD_OUT], rows[HELD_OUT:].split(ROWS), {}
     for step in range(steps + 1):
         if step % max(1, steps // 4) == 0:

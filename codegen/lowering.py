@@ -10,7 +10,12 @@ from sympy import Symbol
 
 from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.errors import Location
-from symstep.rules.language.trace import MODEL_STEP_KEY, STEP_KEY, StateVariable
+from symstep.rules.language.trace import (
+    MODEL_STEP_KEY,
+    STEP_KEY,
+    TRAINING_WEIGHT_KEY,
+    StateVariable,
+)
 
 from . import formats, noise, reductions
 from .branches import find_guards
@@ -18,6 +23,7 @@ from .encodings import RESIDUAL_KEY, RESIDUALS, Encoding
 from .expressions import Translator
 from .formats import RANDOMLY_ROUNDED, STORED_AS
 from .graph import GROUP, Graph
+from .inverse import training_weight
 from .ir import ELEMENT, GRADIENT, TENSOR, WEIGHT, Domain, DType, Kind, Node, Op, Place, Scope
 from .program import StateSpec
 from .storage import Storage
@@ -58,7 +64,7 @@ def lower(trace: Trace, storage: Storage, task: Task) -> Dataflow:
             lowering = _Lowering(trace, storage, domains, drops_nonfinite=True)
         return lowering.step(specs, task)
     resting = _Lowering(trace, storage, domains, is_resting=True)
-    return resting.view(specs, task.name) if isinstance(task, View) else resting.start(specs)
+    return resting.view(specs, task) if isinstance(task, View) else resting.start(specs)
 
 
 class _Lowering:
@@ -133,6 +139,7 @@ class _Lowering:
                 specs.append(StateSpec(flag, min(spec.domain, TENSOR)))
         specs += filter(None, [self._residual])
         keys = Counter(part.place.key for spec in specs for part in spec.parts)
+        keys[TRAINING_WEIGHT_KEY] += 1
         for key in (key for key, count in keys.items() if count > 1):
             problem = f"the optimizer needs the key `{key}` for itself. Rename `s.{key}`."
             raise RuleError(problem, self._trace.location, self._trace.name)
@@ -157,10 +164,11 @@ class _Lowering:
         shared = (self._translator_for(c.rule).value(c.reduction) for c in task.contributions)
         return self._dataflow(stores, specs, tuple(shared))
 
-    def view(self, specs: tuple[StateSpec, ...], name: str) -> Dataflow:
-        graph, view = self._graph, self._trace.views[name]
+    def view(self, specs: tuple[StateSpec, ...], task: View) -> Dataflow:
+        graph, view = self._graph, self._trace.views[task.name]
+        expression = training_weight(self._trace, task.name) if task.is_inverse else view.value
         with self._equation(view.symbol.name, view.location):
-            value = self._as_weight(self._translator.value(view.value))
+            value = self._as_weight(self._translator.value(expression))
         if self.misfits:
             raise self.misfits[0]
         has_stepped = graph.apply(Op.LT, 0.0, self._values[self._trace.step])

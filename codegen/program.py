@@ -140,6 +140,10 @@ class Program:
         shared = [spec.key for spec in self.state if spec.scope is Scope.MODEL]
         return f"its state `{shared[0]}` belongs to the whole model" if shared else None
 
+    @cached_property
+    def state_keys(self) -> tuple[str, ...]:
+        return tuple(part.place.key for spec in self.state for part in spec.parts)
+
     @property
     def array_state(self) -> frozenset[str]:
         return frozenset(spec.key for spec in self.state if spec.domain.is_array)

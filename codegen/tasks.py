@@ -40,6 +40,8 @@ class View:
     """Write a view over the weights, and change nothing else."""
 
     name: str
+    is_inverse: bool = False
+    """If set, the weights hold the view, and the training weights are written over them."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -61,19 +61,26 @@ class BackwardStepper:
         wanted = {p: None for p in params if p.requires_grad and not torch.nn.parameter.is_lazy(p)}
         if wanted.keys() == self._hooks.keys():
             return
-        for stepper in _STEPPERS:  # A scheduler often keeps a replaced optimizer alive.
-            for param in [p for p in stepper._hooks if stepper is self or p in wanted]:
-                stepper._hooks.pop(param).remove()
+        _remove(self._hooks)
+        release(wanted)
         hook = partial(_arrive, weakref.ref(self))
         self._hooks |= {param: param.register_post_accumulate_grad_hook(hook) for param in wanted}
         self._bucket_bytes = max(SMALLEST_BUCKET, sum(p.nbytes for p in wanted) // BUCKETS)
 
     def finish(self) -> bool:
         """Clear the spent gradients, and say whether there were any."""
-        self._arrived, self._arrived_bytes, self._applied = {}, 0, set()
+        applied, self._applied = self._applied, set()
+        self._arrived, self._arrived_bytes = {}, 0
+        is_replaced = any(type(param.grad) is not Spent for param in applied)
         spent = [param for param in self._hooks if type(param.grad) is Spent]
         for param in spent:
             param.grad = None
+        if is_replaced:
+            raise RuntimeError(
+                "A gradient was replaced or cleared between backward() and step(), but "
+                "in_backward=True has already moved the weights by the original. Change it in a "
+                "tensor hook, or do without in_backward."
+            )
         return bool(spent)
 
     def arrive(self, param: Tensor) -> None:
@@ -83,7 +90,10 @@ class BackwardStepper:
         cuda.refuse_capture("in_backward=True chooses its buckets as the gradients arrive")
         if grad.requires_grad:
             raise RuntimeError("in_backward=True cannot be combined with create_graph=True.")
+        if hasattr(param, "grad_sample"):
+            raise RuntimeError("in_backward=True would step before Opacus clips and adds noise.")
         if param in self._applied:
+            self._applied = set()
             raise RuntimeError(
                 "in_backward=True has already applied a gradient that no step() followed. Freeze "
                 "the parameters during passes that must not move them, as a GAN's generator pass."
@@ -94,8 +104,12 @@ class BackwardStepper:
             self._arrived_bytes += param.nbytes
             if self._arrived_bytes >= self._bucket_bytes:
                 self._flush()
-            else:  # For the last bucket of the pass.
-                torch.autograd.Variable._execution_engine.queue_callback(self._flush)
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._end, param))
+
+    def _end(self, param: Tensor) -> None:
+        """Runs after a whole pass. No step need follow one that raised, as on Ctrl-C."""
+        self._flush()
+        self._applied.add(param)
 
     def _flush(self) -> None:
         with self._lock:
@@ -105,7 +119,13 @@ class BackwardStepper:
             if arrived and (step := self._step()):
                 cuda.take_over(arrived.values())
                 step({param: grad for param, (grad, _) in arrived.items()}.get)
-                self._applied.update(arrived)
+
+
+def release(params: Collection[Tensor]) -> None:
+    """Take parameters from earlier optimizers, which a scheduler often keeps alive."""
+    for stepper in _STEPPERS:
+        for param in stepper._hooks.keys() & params:
+            stepper._hooks.pop(param).remove()
 
 
 def _arrive(stepper: Callable[[], BackwardStepper | None], param: Tensor) -> None:

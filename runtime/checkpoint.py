@@ -4,34 +4,56 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from symstep.codegen.encodings import RESIDUAL_KEY
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
 
-from .groups import Group
+from . import template
+from .groups import MUST_APPLY, Group, plain
 from .members import Census, Member
 from .recoding import found_in
-from .state import Entry, conformed
+from .state import Entry, conformed, holds_state
 
 VERSION_KEY, VERSION = "format_version", 1
 """Kept in each group, since sharding wrappers pass on nothing but `state` and `param_groups`."""
 
+LATER_KEYS = ("three_axes",)
+"""Keywords that the first release lacked. A distributed checkpoint is not asked for them, as it
+refuses a key that it does not have."""
+
 _SET_BY_THE_OPTIMIZER = ("params", "state_format", "weight_format", VERSION_KEY)
+_STATE_OF_TORCH = frozenset(
+    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product", "momentum_buffer", "sum"}
+    | {"square_avg", "grad_avg", "acc_delta", "prev", "step_size", "eta", "mu", "ax"}
+    | {"row_var", "col_var", "variance"}
+)
+"""torch's checkpoints name no optimizer. These keys tell another one's from a user's additions."""
 
 
-def plain(value: Any) -> Any:
-    """NumPy scalars, which schedulers leave behind and `torch.load` refuses, as Python's."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(plain, value))
-    if type(value).__module__ == "numpy":
-        return value.tolist()
-    return value
+def pack(state: Mapping[Any, Any], groups: Sequence[Group]) -> dict[str, Any]:
+    """torch's layout, with numbers for parameters. Those that have left the groups are left out."""
+    numbers: dict[Tensor, int] = {}
+    packed = [
+        {key: plain(value) for key, value in group.items() if key != "params"}
+        | {"params": [numbers.setdefault(param, len(numbers)) for param in group["params"]]}
+        for group in groups
+    ]
+    keys = (key for key in state if key in numbers or not isinstance(key, Tensor))
+    return {"state": {numbers.get(key, key): state[key] for key in keys}, "param_groups": packed}
 
 
 def restore(
-    checkpoint: Mapping[str, Any], groups: Sequence[Group], census: Census
-) -> tuple[list[Group], dict[Any, Entry]]:
-    """The groups and the state that a checkpoint gives these parameters. It aliases nothing."""
+    checkpoint: Mapping[str, Any],
+    groups: Sequence[Group],
+    census: Census,
+    offered: template.Template | None,
+) -> tuple[list[Group], dict[Any, Entry], list[Member]]:
+    """The groups and the state that a checkpoint gives these parameters, and those with state.
+
+    They alias nothing of the checkpoint.
+    """
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError("An optimizer checkpoint has the keys `state` and `param_groups`.")
     saved_groups, rules = checkpoint["param_groups"], census.rules
@@ -41,29 +63,67 @@ def restore(
             f"The checkpoint has parameter groups of sizes {sizes[0]}, but the optimizer's have "
             f"the sizes {sizes[1]}."
         )
-    merged = [_merge(saved, live, rules) for saved, live in zip(saved_groups, groups, strict=True)]
-    owners = {
-        key: param
-        for saved, live in zip(saved_groups, groups, strict=True)
-        for key, param in zip(saved["params"], live["params"], strict=True)
-    }
+    pairs = list(zip(saved_groups, groups, strict=True))
+    merged = [_merge(saved, live, rules) for saved, live in pairs]
+    owners = {k: p for a, b in pairs for k, p in zip(a["params"], b["params"], strict=True)}
     state = {owners.get(key, key): entry for key, entry in checkpoint["state"].items()}
-    for param in owners.values():  # A flattened checkpoint gives {} for a key that it lacks.
-        if entry := state.get(param):
-            state[param] = {k: v for k, v in entry.items() if not (type(v) is dict and not v)}
-    members = census.members(merged, state)
+    for param in state.keys() & owners.values():
+        entry = offered.filled(param, state[param]) if offered else state[param]
+        # A flattened checkpoint gives {} for a key that it lacks.
+        state[param] = {
+            k: v for k, v in entry.items() if not (offered and type(v) is dict and not v)
+        }
+    candidates = census.members(merged, state)
+    if offered and template.has_loaded_groups(saved_groups, groups):
+        formats = (saved.get("state_format", live["state_format"]) for saved, live in pairs)
+        as_saved = [group | {"state_format": x} for group, x in zip(merged, formats, strict=True)]
+        for side in (candidates, census.members(as_saved, state)):
+            offered.require_int8_state(side, state)
+    is_foreign = ["rule" not in saved for saved in saved_groups]
+    members = [
+        m
+        for m in candidates
+        if holds_state(m, state) or (is_foreign[m.group] and state.get(m.param))
+    ]
     for member in members:
-        if state.get(member.param):
-            is_foreign = "rule" not in saved_groups[member.group]
-            _check_keys(state[member.param], member, rules[member.trace.name], is_foreign)
+        check_keys(state[member.param], member, rules, is_foreign[member.group])
     entries = conformed(members, state, {}, copy=True)
     for member in members:
         entry = entries[member.param]
-        for key in entry.keys() - {
-            p.place.key for spec in member.program.state for p in spec.parts
-        }:
-            entry[key] = copy.deepcopy(entry[key])
-    return merged, entries | {k: copy.deepcopy(v) for k, v in state.items() if k not in entries}
+        entry |= {key: _copy(entry[key]) for key in entry.keys() - member.state_keys}
+    rest = ((key, entry) for key, entry in state.items() if key not in entries)
+    kept = {key: _copy(entry) for key, entry in rest if not (isinstance(key, Tensor) and not entry)}
+    return merged, entries | kept, members
+
+
+def check_keys(
+    entry: Entry, member: Member, rules: Mapping[str, Rule], is_foreign: bool = False
+) -> None:
+    specs, rule = member.program.state, rules[member.trace.name]
+    present = {spec.key for spec in specs if found_in(entry, spec)}
+    # torch's SGD saves no count, and no buffer before its first step.
+    optional = {key for spec in specs if spec.flag for key in (spec.key, spec.flag)}
+    optional.add(RESIDUAL_KEY)
+    if member.trace.step not in member.trace.symbols:
+        optional.add(STEP_KEY)
+    needed = {spec.key for spec in specs}
+    others = {key for key in _STATE_OF_TORCH - needed if is_foreign and entry.get(key) is not None}
+    problem = None
+    if missing := needed - optional - present:
+        problem = f"it lacks {sorted(missing)}." + f" {template.ADVICE}" * (not is_foreign)
+    elif others and (extra := others - _dormant_state(rule, member)):
+        problem = f"it also has {sorted(extra)}."
+    if problem:
+        raise ValueError(
+            f"The checkpoint's state for {member.label()} does not fit rule {rule.name!r}: "
+            + problem
+        )
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor) and not value.is_leaf:
+        return value.detach().clone()
+    return copy.deepcopy(value)
 
 
 def _merge(saved: Group, live: Group, rules: Mapping[str, Rule]) -> Group:
@@ -80,34 +140,10 @@ def _merge(saved: Group, live: Group, rules: Mapping[str, Rule]) -> Group:
     missing = [k.name for k in rule.settable.values() if k.name not in saved and not k.is_option]
     if missing and "rule" not in saved:
         raise ValueError(f"The checkpoint is not of rule {rule.name!r}: it lacks {missing}.")
-    return live | saved | {key: live[key] for key in _SET_BY_THE_OPTIMIZER}
-
-
-def _check_keys(entry: Entry, member: Member, rule: Rule, is_foreign: bool) -> None:
-    specs = member.program.state
-    held = [found for spec in specs if (found := found_in(entry, spec))]
-    present = {key for key, value in entry.items() if value is not None}
-    present = present - {p.place.key for spec in held for p in spec.parts} | {s.key for s in held}
-    # torch's SGD saves no count, and no buffer before its first step.
-    optional = {key for spec in specs if spec.flag for key in (spec.key, spec.flag)}
-    optional.add(RESIDUAL_KEY)
-    if member.trace.step not in member.trace.symbols:
-        optional.add(STEP_KEY)
-    needed = {spec.key for spec in specs}
-    problem = None
-    if missing := needed - optional - present:
-        problem = f"it lacks {sorted(missing)}"
-    elif (
-        is_foreign
-        and (extra := present - needed)
-        and (extra := extra - _dormant_state(rule, member))
-    ):
-        problem = f"it also has {sorted(extra)}"
-    if problem:
-        raise ValueError(
-            f"The checkpoint's state for {member.label()} does not fit rule {rule.name!r}: "
-            f"{problem}."
-        )
+    # The run that saved them did not apply them either.
+    unused = set(MUST_APPLY) - rule.keywords.keys() if "rule" in saved else set()
+    taken = saved.keys() - unused - set(_SET_BY_THE_OPTIMIZER)
+    return live | {key: _copy(value) for key, value in saved.items() if key in taken}
 
 
 def _dormant_state(rule: Rule, member: Member) -> set[str]:

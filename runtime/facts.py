@@ -6,11 +6,12 @@ from symstep.codegen.ir import Fact
 from symstep.rules.language import RuleError
 
 from . import layout
+from .groups import Group
 from .members import Member, index_dims
-from .plain.plain_library import seed_of
+from .seeds import noise_key
 
 
-def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
+def value_of(fact: Fact, argument: int, member: Member, group: Group) -> float:
     shape = member.home.shape
     match fact:
         case Fact.ACTIVE:
@@ -26,7 +27,7 @@ def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
             with member.blamed():
                 raise RuleError(f"`size` asks for axis {argument}. Branch on `w.ndim` first.")
         case Fact.NOISE_KEY:
-            return seed_of(seed, member.position)
+            return noise_key(group, member)
     dims = index_dims(member.home)
     _, stride, logical_stride = dims[argument]
     if fact is Fact.INVERSE_STRIDE:

@@ -47,6 +47,10 @@ def allocate(requests: Sequence[Request], alignment: int) -> Iterator[tuple[int,
             tensors = []
             for position, offset in batch:
                 shape, strides, dtype, _, nbytes = requests[position]
+                if not nbytes:  # torch.save takes empty slices at one address for one storage.
+                    empty = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                    tensors.append((position, empty))
+                    continue
                 own = storage[skip + offset : skip + offset + nbytes]
                 setattr(own, _BUFFER, buffer)
                 own._share_cuda_ = _refuse_sharing
@@ -125,7 +129,9 @@ def flatten(groups: Sequence[Group], first_group: int, params: Sequence[Tensor])
         for index, param in enumerate(group["params"]):
             if param.requires_grad or param in trained:
                 _check_movable(param, label(groups, number, index))
-    moving = [param for param in params if not hasattr(param.untyped_storage(), _BUFFER)]
+    moving = [
+        param for param in params if param.numel() and not hasattr(param.untyped_storage(), _BUFFER)
+    ]
     requests = [Request.like(param, param.dtype) for param in moving]
     for position, home in allocate(requests, PARAMETER_ALIGNMENT):
         home.copy_(moving[position].detach())

@@ -1,6 +1,7 @@
 """Parameter groups: their keys, and the values that those may have."""
 
 import difflib
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -14,6 +15,11 @@ from .options import Options
 Group = dict[str, Any]
 SETTINGS = ("rule", "seed", "state_format", "weight_format", "lazy")
 """The keys of a group beside its rule's keywords."""
+MUST_APPLY = {
+    "weight_decay": "Make it 0, and for decay wrap the rule in `rules.decoupled_decay`.",
+    "maximize": "Negate the loss instead.",
+}
+"""Trainers set these in any group. They change what is minimised, so they must not vanish."""
 
 
 def bind(group: Group, rules: Mapping[str, Rule]) -> Binding:
@@ -21,9 +27,34 @@ def bind(group: Group, rules: Mapping[str, Rule]) -> Binding:
     require_choice("rule", group["rule"], list(rules))
     require_formats(group["state_format"], group["weight_format"])
     require_choice("lazy", group["lazy"], (False, True))
-    if type(group["seed"]) is not int and not isinstance(group["seed"], Integral):
-        raise ValueError(f"`seed` must be an integer, got {group['seed']!r}")
-    return rules[group["rule"]].bind(group)
+    seed, rule = group["seed"], rules[group["rule"]]
+    seeds = () if seed is None else seed if isinstance(seed, tuple | list) else (seed,)
+    if not all(type(x) is int or isinstance(x, Integral) for x in seeds):
+        raise ValueError(f"`seed` must be an integer or None, got {seed!r}")
+    for key in MUST_APPLY:
+        if group.get(key) and key not in rule.keywords:
+            raise ValueError(
+                f"A parameter group has {key}={group[key]!r}, which rule {rule.name!r} would "
+                f"ignore. {MUST_APPLY[key]}"
+            )
+    return rule.bind(group)
+
+
+def plain(value: Any) -> Any:
+    """NumPy's scalars and OmegaConf's containers as Python's, which `torch.load` accepts."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if type(value) is dict:
+        return {key: plain(member) for key, member in value.items()}
+    library = type(value).__module__.partition(".")[0]
+    if library == "omegaconf":
+        return sys.modules[library].OmegaConf.to_container(value, resolve=True)
+    return value.tolist() if library == "numpy" else value
+
+
+def without_configs(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Other values stay the same objects, since their owner may change them in place."""
+    return {k: plain(v) if "omegaconf" in type(v).__module__ else v for k, v in values.items()}
 
 
 def check_new(group: Group, rules: Mapping[str, Rule], options: Options) -> None:

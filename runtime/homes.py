@@ -80,6 +80,17 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
 
 
+def bits_of(tensor: Tensor) -> Tensor:
+    """As integers, for which NaN equals itself."""
+    real = as_real(tensor).detach().resolve_neg()
+    return real.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize])
+
+
+def local_of(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, and any other tensor itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
 def is_dtensor(tensor: Any) -> bool:
     """The module is slow to import, and there is no DTensor until someone has."""
     module = sys.modules.get("torch.distributed.tensor")

@@ -13,7 +13,7 @@ from symstep.codegen.compact import OTHERS
 from symstep.codegen.compiler import STEP, compacted, plan
 from symstep.codegen.encodings import RESIDUALS
 from symstep.codegen.formats import RANDOMLY_ROUNDED
-from symstep.codegen.ir import DType, Scope
+from symstep.codegen.ir import DType, Fact, Kind, Place, Scope
 from symstep.codegen.program import Program
 from symstep.codegen.storage import Storage, shape_for
 from symstep.rules.language import Rule, RuleError, Trace
@@ -22,6 +22,8 @@ from symstep.rules.language.errors import suggestion
 from . import layout
 from .groups import Group, bind, label
 from .homes import Home, home_of
+
+_NOISE_KEY = Place(Kind.FACT, (Fact.NOISE_KEY, 0))
 
 
 class GradientKind(NamedTuple):
@@ -39,11 +41,15 @@ class Member:
 
     home: Home
     group: int
+    index: int
+    """Within its group."""
     position: int
     """Among all the optimizer's parameters."""
     label: partial[str]
     trace: Trace
     storage: Storage
+    is_flattened: bool
+    """Whether a wrapper has joined several parameters into this one, and perhaps cut it."""
 
     @property
     def param(self) -> Tensor:
@@ -60,6 +66,14 @@ class Member:
             return plan(self.trace, self.storage, STEP)
         except RuleError as error:
             raise _about(error, self.label(), self.param) from None
+
+    @property
+    def state_keys(self) -> tuple[str, ...]:
+        return self.program.state_keys
+
+    @property
+    def draws_noise(self) -> bool:
+        return self.trace.uses_noise or _NOISE_KEY in self.program.inputs
 
     @property
     def has_model_wide_state(self) -> bool:
@@ -99,7 +113,8 @@ class Census:
     rules: dict[str, Rule] = field(default_factory=dict)
     home_of: Callable[[Tensor, Callable[[], str]], Home] = home_of
     takes_frozen: bool = False
-    """Otherwise a frozen parameter gets no state until it gets a gradient."""
+    """Otherwise a frozen parameter is no member until it gets a gradient."""
+    is_flattened: bool = False
     last_gradients: dict[Tensor, GradientKind] = field(default_factory=dict)
     positions: dict[Tensor, int] = field(default_factory=dict)
     """For an optimizer that is shown only some of a model's parameters."""
@@ -127,15 +142,19 @@ class Census:
                 except RuleError as error:
                     raise _about(error, name(), param) from error.__cause__
                 place = self.positions.get(param, position)
-                members.append(Member(home, number, place, name, trace, storage))
+                is_flat = self.is_flattened or is_of_fsdp1(param)
+                members.append(Member(home, number, index, place, name, trace, storage, is_flat))
             _check_named_state(group["state_format"], rule, list(traces.values()))
         return members
 
     def _takes_part(self, param: Tensor, state: Mapping[Tensor, Any]) -> bool:
         if torch.nn.parameter.is_lazy(param):
             return False
-        is_wanted = param.requires_grad or (self.takes_frozen and param.is_floating_point())
-        return param.grad is not None or (not param.is_meta and bool(is_wanted or state.get(param)))
+        is_wanted = param.requires_grad or (
+            (self.takes_frozen or bool(state.get(param)))
+            and (param.is_floating_point() or param.is_complex())
+        )
+        return (is_wanted and not param.is_meta) or param.grad is not None
 
     def _storage_of(
         self, home: Home, trace: Trace, group: Group, entry: Mapping[str, Any]
@@ -166,6 +185,10 @@ class Census:
 
 
 _shared = lru_cache(maxsize=1024)(Storage)
+
+
+def is_of_fsdp1(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
 def index_dims(home: Home) -> list[tuple[int, int, int]]:

@@ -1,7 +1,7 @@
 """`Optimizer`: torch's contract, kept over a plan of fused kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,19 +9,22 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from symstep.codegen.compact import StateFormat
-from symstep.codegen.compiler import STEP
+from symstep.codegen.compiler import STEP, require_choice
 from symstep.rules.language import Rule
 from symstep.rules.language.hyperparameters import refuse_unknown
 
-from . import checkpoint, cuda, groups, views
+from . import backward, callers, checkpoint, cuda, groups
 from .backward import BackwardStepper
 from .engine import Engine
 from .gradients import Finder
 from .groups import Group
+from .keeper import StateKeeper
+from .members import Member
 from .options import Options
 from .probes import Probes
 from .settings import same_numbers
 from .state import Entry, in_float32
+from .views import EVALUATION, VIEW_KEY, Views
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -33,7 +36,8 @@ class Optimizer(torch.optim.Optimizer):
         rule: What `@symstep.rule` made, or one of `symstep.rules`.
         backend: "triton", "numba" or "torch". "auto" picks the fastest for each device.
         flatten: Move the parameters into flat buffers too, as the state always is.
-        seed: For stochastic rounding. It is saved in checkpoints.
+        seed: For noise and stochastic rounding. With None, each optimizer gets its own when it
+            first needs one. It is saved in checkpoints.
         state_format: "float32", "bfloat16" or "int8", or a dict from names of state to those.
         weight_format: For 16-bit weights: "stochastic", "nearest", "split16" or "split8".
         lazy: Leave the rows that a sparse gradient does not list as they are, state included.
@@ -45,6 +49,9 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _needs_gradients = True
+    _hides_flags = _hides_step = False
+    _passed: Collection[str] | None = None
+    """The keywords that the user gave, if a subclass fills in the others."""
     _backward: BackwardStepper | None = None
 
     def __init__(
@@ -54,7 +61,7 @@ class Optimizer(torch.optim.Optimizer):
         *,
         backend: str = "auto",
         flatten: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         state_format: StateFormat = "float32",
         weight_format: str = "stochastic",
         lazy: bool = False,
@@ -66,27 +73,45 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         options = Options(backend, flatten, in_backward, offload, skip_nonfinite, debug)
         options.check()
-        self._engine = Engine(options, self._needs_gradients)
+        keeper = StateKeeper(self._hides_flags, self._hides_step)
+        self._engine = Engine(options, keeper, self._needs_gradients)
         self._rule_name = groups.register(rule, self._engine.rules)
         refuse_unknown(hyperparameters, dict.fromkeys(self._keywords(rule)), rule.name)
-        self._given = hyperparameters
+        hyperparameters = groups.without_configs(hyperparameters)
+        passed = hyperparameters if self._passed is None else self._passed
+        self._given = {k: v for k, v in hyperparameters.items() if k in passed}
         self._settings = {
             "seed": seed,
             "state_format": state_format,
             "weight_format": weight_format,
             "lazy": lazy,
             checkpoint.VERSION_KEY: checkpoint.VERSION,
-            views.VIEW_KEY: "",
+            VIEW_KEY: "",
         }
-        self._aside = views.Aside()
+        self._views = Views(self._engine)
         self._is_built = False
+        if not isinstance(params, torch.Tensor):
+            params = [
+                dict(x) if isinstance(x, Mapping) and type(x) is not dict else x for x in params
+            ]  # type: ignore[assignment]
         super().__init__(params, rule.defaults | hyperparameters)
-        self._engine.admit(self, 0)
+        self._admit(0)
         self._is_built = True
-        self._watch_backward()
+
+    @property
+    def state(self) -> Any:
+        """Each parameter's state, from its first gradient on."""
+        if callers.is_checkpointing_attribute():
+            # With no state to see, it would take a step of its own, and so change the run.
+            return (self._engine.template or self._engine.offer_template(self)).state
+        return self.__dict__["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.__dict__["state"] = state
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group and allocate its state. A group that is refused leaves no trace."""
+        """Add a group. One that is refused leaves no trace."""
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, got {type(param_group).__name__}")
         engine, given = self._engine, dict(param_group)
@@ -94,10 +119,12 @@ class Optimizer(torch.optim.Optimizer):
         try:
             param_group.update(self._completed(param_group))
             groups.check_new(param_group, engine.rules, engine.options)
+            foreign = groups.MUST_APPLY.keys() - param_group.keys()
             super().add_param_group(param_group)
+            for key in foreign:  # torch adds the defaults, which may be of another rule.
+                param_group.pop(key, None)
             if self._is_built:
-                engine.admit(self, count)
-                self._watch_backward()
+                self._admit(count)
         except BaseException:
             del self.param_groups[count:]
             engine.census.rules = previous
@@ -110,7 +137,9 @@ class Optimizer(torch.optim.Optimizer):
 
         `inputs` are the keywords that a rule marks with `step_input()`. A closure supplies `loss`.
         """
-        self._aside.require_training_weights("step")
+        if STEP not in self._engine.plans and callers.is_checkpointing():
+            return None  # A wrapper has hidden the state from it, and it steps only to make some.
+        self._views.require_training_weights("step")
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -144,73 +173,77 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextmanager
     def view(self, name: str) -> Iterator[None]:
-        """Replace the weights by one of the rule's views, and restore them exactly on any exit."""
-        outer = self._aside.view
-        self._show(name)
+        """Replace the weights by one of the rule's views, and restore them exactly on any exit.
+
+        If they were changed inside, leaving raises an error and keeps both: see `leave_view`.
+        """
+        outer = self._views.current
         try:
+            self._show(name)
             yield
-        finally:
             self._show(outer)
+        except BaseException:  # Also if leaving was interrupted.
+            self._show(outer)
+            raise
+
+    def leave_view(self, *, keep_edits: bool) -> None:
+        """Leave the present view, and keep or drop the changes made to the weights inside it."""
+        require_choice("keep_edits", keep_edits, (False, True))
+        self._views.show(self, None, bool(keep_edits))
 
     def eval(self) -> None:
         """Switch to the weights that a schedule-free rule is evaluated at. Others have none."""
-        if views.EVALUATION in self._engine.view_names(self):
-            self._show(views.EVALUATION)
+        if EVALUATION in self._engine.view_names(self):
+            self._show(EVALUATION)
 
     def train(self) -> None:
-        """Undo `eval`."""
-        if self._aside.view in (views.EVALUATION, None):
+        """Undo `eval`. Training goes on from any weights that were loaded or edited meanwhile."""
+        if self._views.current in (EVALUATION, None):
             self._show(None)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and built-in types only. As in torch, the tensors are the live ones."""
-        self._complete_groups()
-        self._engine.complete_state(self)
-        return self._packed()
+        return self._packed(is_decoded=False)
 
     def float32_state_dict(self) -> dict[str, Any]:
         """A checkpoint with compact state decoded, as `torch.optim` needs it."""
-        self._complete_groups()
-        self._engine.complete_state(self)
-        members = self._engine.members(self)
-        plain = {member.param: in_float32(member, self.state[member.param]) for member in members}
-        live, self.state = self.state, defaultdict(dict, self.state | plain)
-        try:
-            return self._packed()
-        finally:
-            self.state = live
+        return self._packed(is_decoded=True)
 
+    @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy a checkpoint in. One that does not fit is refused, and changes nothing."""
-        restored: dict[Any, Entry] = {}
-        aside: list[views.Aside] = []
-
-        # The base class would cast the state to the parameters' dtypes, so it is given none. These
-        # two run after the user's pre-hooks and before the user's post-hooks.
-        def take_state(_: torch.optim.Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
-            merged, state = checkpoint.restore(loaded, self.param_groups, self._engine.census)
-            restored.update(state)
-            aside.append(self._aside.successor(merged, state))
-            pairs = zip(merged, loaded["param_groups"], strict=True)
-            return {"state": {}, "param_groups": [m | {"params": s["params"]} for m, s in pairs]}
-
-        def put_state(_: torch.optim.Optimizer) -> None:
-            self.state = defaultdict(dict, restored)
-            self._engine.adopt(self)
-            aside[0].take_over_from(self._aside)
-            (self._aside,) = aside
-
+        # Not by the base class, which would cast the state to the parameters' dtypes.
+        engine, state_dict = self._engine, dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
         self._complete_groups()
-        self._engine.timeline.join()
-        with (
-            self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(put_state, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+        engine.timeline.join()
+        try:
+            merged, state, members = checkpoint.restore(
+                state_dict, self.param_groups, engine.census, engine.template
+            )
+            views = self._views.after_loading(
+                merged, state, {name for member in members for name in member.trace.views}
+            )
+        except ValueError:
+            engine.withdraw_template(self, keeps_loaded=False)
+            raise
+        engine.plans.clear()
+        engine.template = None
+        loaded = {"state": defaultdict(dict, state), "param_groups": merged, "_views": views}
+        try:
+            vars(self).update(loaded)  # All at once, whenever an interrupt comes.
+            engine.keeper.adopt(members, self.state)
+            self._views.finish_loading()
+        except BaseException:
+            self._views.finish_loading()
+            raise
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.timeline.join()
-        own = ("_engine", "_rule_name", "_given", "_settings", "_aside", "_is_built")
+        own = ("_engine", "_rule_name", "_given", "_settings", "_views", "_is_built")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -224,9 +257,9 @@ class Optimizer(torch.optim.Optimizer):
             inputs = {"loss": loss} | inputs
         if inputs.keys() != wanted.keys():
             raise TypeError(f"step() takes the inputs {list(wanted)}, but got {list(inputs)}.")
-        self._complete_groups()
         if self._backward:
             self._finish_backward(self._backward)
+        self._complete_groups()
         if self._engine.options.debug:
             from .plain.blame import require_finite_step
 
@@ -237,6 +270,12 @@ class Optimizer(torch.optim.Optimizer):
         if self._backward:
             self.zero_grad()
 
+    def _admit(self, first_group: int) -> None:
+        self._engine.admit(self, first_group)
+        if self._needs_gradients:
+            backward.release([p for g in self.param_groups[first_group:] for p in g["params"]])
+        self._watch_backward()
+
     def _watch_backward(self) -> None:
         if self._engine.options.in_backward:
             self._backward = self._backward or BackwardStepper(self._step_in_backward)
@@ -244,13 +283,14 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step_in_backward(self, find: Finder) -> None:
-        self._aside.require_training_weights("step in backward")
+        self._views.require_training_weights("step in backward")
         self._complete_groups()
         self._engine.step(self, {}, find)
 
-    def _finish_backward(self, backward: BackwardStepper) -> None:
+    def _finish_backward(self, stepper: BackwardStepper) -> None:
         plan = self._engine.plans.get(STEP)
-        used = plan.numbers if backward.finish() and plan else None
+        used = plan.numbers if stepper.finish() and plan else None
+        self._complete_groups()
         self._watch_backward()
         plan = self._engine.fitting(self, STEP) if used else None
         if plan and used and not same_numbers(plan.numbers, used):
@@ -260,14 +300,7 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def _show(self, name: str | None) -> None:
-        """Put the training weights back, and then a view over them if one is named."""
-        if name and name not in self._engine.view_names(self):
-            known = ", ".join(map(repr, self._engine.view_names(self))) or "none"
-            raise ValueError(f"There is no view {name!r}. This optimizer's rules have: {known}.")
-        self._engine.timeline.join()
-        self._aside.leave()
-        if name:
-            self._aside.enter(name, *self._engine.prepare_view(self, name))
+        self._views.show(self, name)
 
     def _completed(self, group: Group) -> Group:
         """The group with every key that it lacks. Groups name their rule, and never hold it."""
@@ -280,7 +313,7 @@ class Optimizer(torch.optim.Optimizer):
         if name != self._rule_name:
             given = {k: v for k, v in self._given.items() if k in rules[name].keywords}
             inherited = rules[name].defaults | given
-        return inherited | self._settings | group | {"rule": name}
+        return groups.without_configs(inherited | self._settings | group | {"rule": name})
 
     def _complete_groups(self) -> None:
         """Some trainers put groups into `param_groups` themselves."""
@@ -288,17 +321,39 @@ class Optimizer(torch.optim.Optimizer):
             if not isinstance(group.get("rule"), str):
                 group.update(self._completed(group))
 
-    def _packed(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(lambda _, d: self._export(d), prepend=True):
-            return super().state_dict()
+    @torch.compiler.disable
+    def _packed(self, is_decoded: bool) -> dict[str, Any]:
+        engine, is_template = self._engine, callers.is_checkpointing()
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        self._complete_groups()
+        if is_template:
+            engine.offer_template(self)
+        members = engine.stateful(self)
+        entries = engine.keeper.entries(self.state)
+        for member in members:
+            entry = entries[member.param]
+            entry = in_float32(member, entry) if is_decoded else entry
+            entries[member.param] = self._exported(member, entry, is_template)
+        entries = {param: entry for param, entry in entries.items() if entry}
+        unasked = checkpoint.LATER_KEYS if is_template else ()
+        packed_groups = [
+            {k: x for k, x in g.items() if k not in unasked} for g in self.param_groups
+        ]
+        self._views.save_in(entries, packed_groups)
+        others = {k: v for k, v in self.state.items() if not isinstance(k, torch.Tensor)}
+        packed = checkpoint.pack(self._with_unstepped(entries) | others, packed_groups)
+        for after in self._optimizer_state_dict_post_hooks.values():
+            packed = after(self, packed) or packed
+        return packed
 
-    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        saved_groups = state_dict["param_groups"]
-        state = {k: dict(e) if type(e) is dict else e for k, e in state_dict["state"].items()}
-        plain_groups = [{k: checkpoint.plain(v) for k, v in g.items()} for g in saved_groups]
-        exported = {"state": state, "param_groups": plain_groups}
-        self._aside.save_in(exported, self.param_groups)
-        return exported
+    def _exported(self, member: Member, entry: Entry, is_template: bool) -> Entry:
+        """A parameter's entry as a checkpoint holds it."""
+        return entry
+
+    def _with_unstepped(self, entries: dict[Any, Entry]) -> dict[Any, Entry]:
+        """As in torch, a checkpoint has nothing for the parameters that have had no gradient."""
+        return entries
 
     def _keywords(self, rule: Rule) -> list[str]:
         """The keywords that the constructor takes and the groups keep."""

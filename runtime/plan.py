@@ -14,7 +14,7 @@ from symstep.codegen.compiler import plan
 from symstep.codegen.dialects import DIALECTS
 from symstep.codegen.ir import WEIGHT, Scope
 from symstep.codegen.program import STATE
-from symstep.codegen.tasks import Probe, Step, Task
+from symstep.codegen.tasks import Probe, Start, Step, Task
 from symstep.rules.language import Rule, RuleError, Trace
 
 from . import backends, cuda, flat, sparse
@@ -46,7 +46,7 @@ class Plan:
         needs_gradients: bool,
         probes_of: Callable[[Trace], tuple[Probe, ...]],
     ) -> None:
-        self.members = members
+        self.members, self.task = members, task
         self._needs_gradients = needs_gradients and isinstance(task, Step)
         self.buckets = list(_buckets(groups, members, backend, task, probes_of))
         share_memory([(bucket.scratch, bucket.members[0].local.device) for bucket in self.buckets])
@@ -67,15 +67,22 @@ class Plan:
         self._inputs = any(rules[group["rule"]].inputs for group in groups)
         self._numbers: list[list[Any]] | None = None
 
-    def attach(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> None:
-        """Point the tables at the state, once it is in the form that the kernels need."""
+    def attach(
+        self,
+        groups: Sequence[Group],
+        state: Mapping[Tensor, Entry],
+        entries: Mapping[Tensor, Entry],
+        candidates: Sequence[Member],
+    ) -> None:
+        """Point the tables at the members' entries. `candidates` also has those without state."""
+        self.candidates = [member.param for member in candidates]
+        self.traces = list(dict.fromkeys(member.trace for member in candidates))
         for bucket in self.buckets:
-            bucket.set_state(
-                [local_state(member, state[member.param]) for member in bucket.members]
-            )
-        params = [member.param for member in self.members]
-        self._snapshot = Snapshot(groups, state, params, self._needs_gradients)
+            bucket.set_state([local_state(m, entries[m.param]) for m in bucket.members])
+        self._snapshot = Snapshot(groups, state, self.members, self._needs_gradients)
         self._lifetimes = cuda.Lifetimes(self._memory())
+        is_step = isinstance(self.task, Step | Start)
+        self._unset = [x for bucket in self.buckets if is_step for x in _unset_flags(bucket)]
 
     def fits(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> bool:
         return self._snapshot.holds(groups, state) and self._settings.refresh(groups)
@@ -136,8 +143,15 @@ class Plan:
             # Raw writes are invisible to autograd, which must refuse a stale backward pass.
             if WEIGHT in bucket.program.writers:
                 torch.autograd.graph.increment_version(gradients.stepped)
-        for launch in self._work:
-            launch()
+        try:
+            for launch in self._work:
+                launch()
+        except BaseException:  # A flag is set first, and its state may not have followed.
+            for _, _, flag in self._unset:
+                flag.zero_()
+            raise
+        if self._unset:
+            self._unset = [x for x in self._unset if not x[0].active[x[1]]]
 
     def _gradients_for(self, bucket: Bucket) -> Gradients:
         if not self._needs_gradients:
@@ -196,6 +210,14 @@ def _buckets(
             size = max(1, most // max(1, prod(batch[0].home.shape)))
         for start in range(0, len(batch), size):
             yield Bucket(program, batch[start : start + size], groups, DIALECTS[name])
+
+
+def _unset_flags(bucket: Bucket) -> Iterator[tuple[Bucket, int, Tensor]]:
+    """The flags of state that has not started, each with its row."""
+    for key in filter(None, (spec.flag for spec in bucket.program.state)):
+        flags = [entry[key] for entry in bucket.entries]
+        values = torch.stack(flags).tolist()
+        yield from ((bucket, row, flags[row]) for row, value in enumerate(values) if not value)
 
 
 def _why_not_captured(buckets: Sequence[Bucket], matrices: Iterable[MatrixLauncher]) -> str | None:

@@ -31,7 +31,7 @@ class Probes:
         """Add the tensors of a launch. In backward, and with offload, a step has several."""
         if self._wanted:
             moved = {} if self._is_finished else self._moved
-            self._moved = {bucket: moved.get(bucket, False) | bucket.active for bucket in buckets}
+            self._moved = moved | {b: moved.get(b, False) | b.active for b in buckets}
             self._is_finished = False
 
     def finish_step(self) -> None:

@@ -45,6 +45,8 @@ def recode(
         for a, b in zip(old, new, strict=True):
             b.copy_(a.detach().reshape(b.shape))
         return
+    if type(source) is Encoding:  # It may have any dtype that torch would cast.
+        old = [old[0].to(getattr(torch, source.dtype)).resolve_neg()]
     program = conversion(source, target)
     (stage,), (function,) = program.kernels, kernels.in_torch(program)
     device, rows = new[0].device, max(1, _AT_ONCE // max(1, new[0].shape[1:].numel()))

@@ -1,30 +1,21 @@
 """Combinations that would give a different result from the equations', and are refused."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import torch.distributed as dist
 
 from symstep.codegen.ir import Kind
 from symstep.rules.language import Rule, RuleError, nodes
-from symstep.rules.language.errors import callers
 
-from .members import Member
+from .callers import has_other_ranks
+from .members import Member, is_of_fsdp1
 from .options import Options
 
-_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
-
-
-def partitioning_wrapper() -> Any:
-    """The ZeroRedundancyOptimizer that is building this optimizer, if there is one."""
-    frames = (f for f in callers() if f.f_globals.get("__name__") == _ZERO)
-    return next((frame.f_locals.get("self") for frame in frames), None)
+_FLATTENERS = "FSDP1 and DeepSpeed hand the optimizer flat partitions"
 
 
 def check(
     members: Sequence[Member], rules: dict[str, Rule], options: Options, is_partitioned: bool
 ) -> None:
-    if options.in_backward and _has_other_ranks():
+    if options.in_backward and has_other_ranks():
         raise ValueError("in_backward=True would step before other ranks' gradients are added in.")
     if options.skip_nonfinite and (options.in_backward or is_partitioned):
         other = "in_backward=True" if options.in_backward else "ZeroRedundancyOptimizer"
@@ -37,12 +28,8 @@ def check(
                 raise RuleError(problem)
 
 
-def _has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 def _problem(member: Member, rule: Rule, options: Options, is_partitioned: bool) -> str | None:
-    program, trace, param = member.program, member.trace, member.param
+    program, trace = member.program, member.trace
     if options.in_backward and (reason := program.why_not_in_backward(rule.inputs)):
         return f"in_backward=True cannot be used, as {reason}."
     if is_partitioned and program.model_transfers:
@@ -50,13 +37,11 @@ def _problem(member: Member, rule: Rule, options: Options, is_partitioned: bool)
             "it reduces over the whole model, and ZeroRedundancyOptimizer shows each rank only "
             "some parameters. Clip before the step, or shard with FSDP2."
         )
-    if hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param"):
+    if member.is_flattened:
         reads_shape = trace.rank is not None or trace.atoms(nodes.Numel) | trace.atoms(nodes.Size)
-        if (
-            reads_shape
-            or program.places(Kind.PARTIAL, Kind.SCRATCH)
-            or trace.uses_noise
-            or options.skip_nonfinite
-        ):
-            return "it needs whole tensors, and FSDP1 has flattened and cut them. Use FSDP2."
+        reduces = program.transfers or program.places(Kind.PARTIAL, Kind.SCRATCH)
+        if reads_shape or reduces or trace.uses_noise or options.skip_nonfinite:
+            return f"it needs whole tensors, and {_FLATTENERS}. Use FSDP2."
+        if options.in_backward or (trace.views and not is_of_fsdp1(member.param)):
+            return f"a view or in_backward=True needs the model's own weights, and {_FLATTENERS}."
     return None

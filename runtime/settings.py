@@ -15,7 +15,7 @@ from symstep.rules.language.hyperparameters import Binding, Input, Keyword, Slot
 from symstep.rules.language.trace import Shape
 
 from . import cuda
-from .groups import SETTINGS, Group
+from .groups import MUST_APPLY, SETTINGS, Group
 from .members import Member
 from .watch import same_objects
 
@@ -34,6 +34,8 @@ class Settings:
         pairs = zip(groups, traces, strict=True)
         self._groups = [_Followed(group, rules[group["rule"]], found) for group, found in pairs]
         self._readers = [followed.read for followed in self._groups]
+        lacking = ((n, rules[g["rule"]].keywords) for n, g in enumerate(groups))
+        self._unapplied = [(n, key) for n, known in lacking for key in MUST_APPLY.keys() - known]
         self._values: list[Any] = []
         self.numbers: list[list[Any]] = []
 
@@ -43,6 +45,9 @@ class Settings:
             rows = list(map(call, self._readers, groups))
         except KeyError:
             return False
+        for number, key in self._unapplied:
+            if groups[number].get(key):
+                return False
         values = list(chain.from_iterable(rows))
         if same_objects(values, self._values):
             return True

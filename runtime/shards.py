@@ -87,6 +87,18 @@ class ShardHome(Home):
         return grad.redistribute(self._mesh, self._placements)._local_tensor
 
 
+def on_any_rank(verdicts: dict[Any, bool]) -> dict[Any, bool]:
+    """For each DTensor, whether any rank of its mesh says so. Other tensors keep their verdicts."""
+    agreed = dict(verdicts)
+    for mesh in dict.fromkeys(p.device_mesh for p in verdicts if isinstance(p, DTensor)):
+        params = [p for p in verdicts if isinstance(p, DTensor) and p.device_mesh == mesh]
+        votes = torch.tensor([int(verdicts[p]) for p in params], device=mesh.device_type)
+        for group in mesh.get_all_groups():
+            dist.all_reduce(votes, group=group)
+        agreed.update(zip(params, votes.bool().tolist(), strict=True))
+    return agreed
+
+
 def reshard_modules() -> None:
     """A parameter does not know its module, and resharding between passes harms no other."""
     for module in list(_module_state_mapping):

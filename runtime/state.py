@@ -12,10 +12,10 @@ from torch import Tensor
 from symstep.codegen.encodings import LOW, RESIDUAL_KEY, Encoding, Part, groups_in
 from symstep.codegen.ir import DType, Kind, Scope
 from symstep.codegen.program import StateSpec
-from symstep.rules.language.trace import Shape
+from symstep.rules.language.trace import STEP_KEY, Shape
 
 from . import flat, layout
-from .homes import Axes
+from .homes import Axes, is_dtensor, local_of
 from .members import Member, scalar_device
 from .recoding import found_in, recode
 
@@ -77,6 +77,12 @@ def conformed(
     return entries
 
 
+def holds_state(member: Member, entries: Mapping[Tensor, Entry]) -> bool:
+    """Whether a parameter's entry has anything of its rule's, in any format."""
+    entry = entries.get(member.param)
+    return bool(entry and any(found_in(entry, spec) for spec in member.program.state))
+
+
 def local_state(member: Member, entry: Entry) -> dict[str, Tensor]:
     """The tensors of a conformed entry, as the kernels see them."""
     if member.home.kind is None:
@@ -92,6 +98,9 @@ def _take(found: Entry, spec: StateSpec, member: Member, entry: Entry, copy: boo
         return _Move(member, entry, spec, _FLOAT64, initial)
     forms = [_form(held, part, member) for part in held.parts]
     values = [found.pop(form.key) for form in forms]
+    while stale := found_in(found, spec):  # Left by another format.
+        for part in stale.parts:
+            found.pop(part.place.key, None)
     if isinstance(values[0], Real):
         return _Move(member, entry, spec, _FLOAT64, float(values[0]))
     is_scalar = isinstance(values[0], Tensor) and not member.home.whole_shape(values[0])
@@ -104,8 +113,19 @@ def _take(found: Entry, spec: StateSpec, member: Member, entry: Entry, copy: boo
         if all(_is_usable(x, form, _request(spec, p, member), member) for x, form, p in triples):
             entry.update(zip((form.key for form in forms), values, strict=True))
             return None
-    local = [_localise(value, form, member) for value, form in zip(values, forms, strict=True)]
+    pairs = zip(values, forms, strict=True)
+    local = [_dense(_localise(_dense(value), form, member)) for value, form in pairs]
     return _Move(member, entry, spec, held.encoding, local)
+
+
+def _dense(value: Tensor) -> Tensor:
+    """Whatever torch would step with, such as a sparse or a quantised tensor, as a plain one."""
+    if is_dtensor(value) or not (layout.why_not_plain(value) or value.is_quantized):
+        return value
+    if value.layout is not torch.strided:
+        return value.to_dense()
+    values = value.dequantize() if value.is_quantized else value
+    return torch.empty(value.shape, dtype=values.dtype, device=value.device).copy_(values.detach())
 
 
 def _carry_out(moves: list[_Move], alignment: int) -> None:
@@ -142,33 +162,36 @@ def _model_wide(members: Sequence[Member], state: Mapping[Tensor, Entry]) -> dic
 
 def marks(entry: Entry) -> Entry:
     """What tells later whether an entry's tensors were replaced or written from outside."""
-    return {key: (value, value._version) for key, value in entry.items() if _has_version(value)}
+    tensors = ((key, value) for key, value in entry.items() if isinstance(value, Tensor))
+    return {key: (x, local_of(x)._version) for key, x in tensors if not x.is_inference()}
 
 
-def _has_version(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_inference()
+def is_untouched(entry: Entry, key: str, last_seen: Entry) -> bool:
+    seen, version = last_seen.get(key, (None, None))
+    return seen is not None and entry[key] is seen and local_of(seen)._version == version
 
 
 def _settle_flags(entry: Entry, specs: Sequence[StateSpec], last_seen: Entry) -> None:
     """State that is missing starts afresh, and state that came from outside has started."""
-
-    def is_untouched(key: str) -> bool:
-        seen, version = last_seen.get(key, (None, None))
-        return entry[key] is seen and seen._version == version
-
     for spec in specs:
-        held = found_in(entry, spec) if spec.flag else None
-        if spec.flag and not held:
+        if not spec.flag:
+            continue
+        if not (held := found_in(entry, spec)):
             entry[spec.flag] = 0.0
-        elif (
-            spec.flag
-            and held
-            and (
-                entry.get(spec.flag) is None
-                or (is_untouched(spec.flag) and not is_untouched(held.parts[0].place.key))
-            )
+        elif entry.get(spec.flag) is None or (
+            is_untouched(entry, spec.flag, last_seen)
+            and not is_untouched(entry, held.parts[0].place.key, last_seen)
         ):
-            entry[spec.flag] = 1.0
+            has_started = bool(entry.get(spec.flag)) or not _is_blank(entry, held)
+            entry[spec.flag] = float(has_started)
+
+
+def _is_blank(entry: Entry, spec: StateSpec) -> bool:
+    """Zeros from before the first step, as a distributed checkpoint saves without their flag."""
+    value, step = entry[spec.parts[-1].place.key], entry.get(STEP_KEY)
+    if step is None or step != 0:
+        return False
+    return not (_dense(local_of(value)).any() if isinstance(value, Tensor) else value)
 
 
 def _form(spec: StateSpec, part: Part, member: Member) -> _Form:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from .groups import Group
-from .homes import is_dtensor
+from .homes import is_dtensor, local_of
 from .layout import why_not_plain
+from .members import Member
 from .state import Entry
 
 _params_of = itemgetter("params")
@@ -29,27 +30,32 @@ def same_objects(now: Sequence[Any], before: Sequence[Any]) -> bool:
 
 
 class Snapshot:
-    """The parameters and their state, as a plan saw them."""
+    """The parameters and their rules' state, as a plan saw them. Other keys may change freely."""
 
     def __init__(
         self,
         groups: Sequence[Group],
         state: Mapping[Tensor, Entry],
-        stepped: Sequence[Tensor],
+        members: Sequence[Member],
         watches_gradients: bool,
     ) -> None:
         self._sizes = list(map(len, map(_params_of, groups)))
         self._listed = list(chain.from_iterable(map(_params_of, groups)))
+        stepped = [member.param for member in members]
         taking_part = set(map(id, stepped))
         self._idle = [p for p in self._listed if watches_gradients and id(p) not in taking_part]
-        self._stepped = [_shard_of(p) if is_dtensor(p) else p for p in stepped]
-        self._guard = guard(self._stepped)
         self._owners = list(state)
-        self._values = _values_of(state)
-        tensors = [*stepped, *(value for value in self._values if isinstance(value, Tensor))]
-        self._wrappers = list(filter(is_dtensor, tensors))
+        self._dicts = [entry for entry in state.values() if isinstance(entry, dict)]
+        self._lengths = list(map(len, self._dicts))
+        entries = ((member, state.get(member.param, {})) for member in members)
+        places = [(entry, key) for m, entry in entries for key in m.state_keys if key in entry]
+        self._holders, self._keys = [entry for entry, _ in places], [key for _, key in places]
+        self._values = [entry[key] for entry, key in places]
+        self._wrappers = list(filter(is_dtensor, stepped + self._values))
         self._shards = list(map(_shard_of, self._wrappers))
-        self._tensors = [x for x in tensors + self._shards if not why_not_plain(x)]
+        self._shaped = [local_of(x) for x in stepped + [x for x in self._values if x.ndim]]
+        self._guard = guard(self._shaped)
+        self._tensors = [x for x in stepped + self._values + self._shards if not why_not_plain(x)]
         self._addresses = list(map(address_of, self._tensors))
         # Held so that no other tensor can turn up at the address of state that was moved away.
         others = (x for x in self._tensors if id(x) not in taking_part)
@@ -60,17 +66,13 @@ class Snapshot:
         return (
             list(map(len, lists)) == self._sizes
             and all(map(is_, chain.from_iterable(lists), self._listed))
+            and len(state) == len(self._owners)
+            and all(map(is_, state, self._owners))
+            and same_objects([e for e in state.values() if isinstance(e, dict)], self._dicts)
+            and list(map(len, self._dicts)) == self._lengths
+            and all(map(is_, map(dict.get, self._holders, self._keys), self._values))
             and all(map(is_, map(_shard_of, self._wrappers), self._shards))
-            and self._guard(*self._stepped)
-            and same_objects(list(state), self._owners)
-            and same_objects(_values_of(state), self._values)
+            and self._guard(*self._shaped)
             and list(map(address_of, self._tensors)) == self._addresses
             and all(grad is None for grad in map(grad_of, self._idle))
         )
-
-
-def _values_of(state: Mapping[Tensor, Entry]) -> list[Any]:
-    try:
-        return list(chain.from_iterable(map(dict.values, state.values())))
-    except TypeError:  # Someone keeps a value of their own beside the parameters' entries.
-        return [v for entry in state.values() if isinstance(entry, dict) for v in entry.values()]

@@ -62,6 +62,7 @@ def test_a_setting_changed_since_the_last_step_is_saved_with_its_state():
 
 def test_hooks_see_the_real_state():
     optimizer = symstep.optim.Adam(parameters([(2,)]))
+    run(optimizer)
     seen = []
 
     def edit(_, checkpoint):
@@ -110,25 +111,3 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(make, mes
         optimizer.load_state_dict(make())
     assert_same(snapshot(optimizer), before)
     assert optimizer.state_dict()["param_groups"] == groups
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(
-    ("name", "settings"), [("SGD", {"momentum": 0.9}), ("Rprop", {}), ("Adagrad", {})]
-)
-def test_a_fresh_optimizer_is_a_whole_template_for_a_distributed_checkpoint(
-    name, settings, tmp_path
-):
-    from torch.distributed import checkpoint
-    from torch.distributed.checkpoint import state_dict
-
-    models = [torch.nn.Linear(3, 2) for _ in range(2)]
-    first, second = (getattr(symstep.optim, name)(m.parameters(), **settings) for m in models)
-    run(first, steps=3)
-    models[1].load_state_dict(models[0].state_dict())
-    checkpoint.save(state_dict.get_optimizer_state_dict(models[0], first), checkpoint_id=tmp_path)
-    template = state_dict.get_optimizer_state_dict(models[1], second)
-    checkpoint.load(template, checkpoint_id=tmp_path)
-    state_dict.set_optimizer_state_dict(models[1], second, template)
-    run(first, second)
-    assert_same(params_of(second), params_of(first))

@@ -132,7 +132,7 @@ def test_a_device_that_is_not_the_current_one_gives_the_same_bits(rule):
         pytest.skip("needs two GPUs")
     first = parameters_for(rule)
     second = [p.detach().to("cuda:1") for p in first]
-    options = {"lr": torch.tensor(0.1), "state_format": "int8", "flatten": True}
+    options = {"lr": torch.tensor(0.1), "state_format": "int8", "flatten": True, "seed": 0}
     optimizers = [symstep.Optimizer(params, rule, **options) for params in (first, second)]
     run(*optimizers, steps=2)
     torch.testing.assert_close(*map(snapshot, optimizers), rtol=0, atol=0, check_device=False)

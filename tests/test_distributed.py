@@ -1,5 +1,6 @@
 """Real processes over loopback gloo. The cases are in programs/on_ranks.py."""
 
+import importlib.util
 import re
 
 import pytest
@@ -12,7 +13,7 @@ def on_ranks(ranks, folder, *cases):
 
 
 def test_replicas_and_partitions(tmp_path):
-    on_ranks(2, tmp_path, "ddp", "zero", "fsdp1")
+    on_ranks(2, tmp_path, "ddp", "seeds", "zero", "fsdp1")
 
 
 def test_views_and_other_forms_of_checkpoint_under_fsdp2(tmp_path):
@@ -43,3 +44,9 @@ def test_the_torchrun_example_learns():
     ).stdout
     first, *_, last = map(float, re.findall(r"loss (\S+)", text))
     assert last < first / 5
+
+
+def test_deepspeed_trains_saves_and_resumes_as_with_torch(tmp_path):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    python(ROOT / "tests/programs/under_deepspeed.py", tmp_path, GLOO_SOCKET_IFNAME="lo")

@@ -37,29 +37,28 @@ def test_a_step_with_a_gradient_that_is_not_finite_is_skipped_whole(bad, backend
             {"params": [square], "rule": rules.sgd, "momentum": 0.9},
         ]
         formats = {"state_format": "int8", "weight_format": "split8", "backend": backend}
-        return symstep.Optimizer(groups, rules.nadam, **formats, **options)
+        return symstep.Optimizer(groups, rules.nadam, seed=0, **formats, **options)
 
     start = parameters([(7,), (3, 40), (3, 3)], torch.bfloat16)
     ours, plain = build(skip_nonfinite=True), build()
     for spoiled in params_of(ours):
-        before = snapshot(ours)
         give_gradients(params_of(ours))
         spoiled.grad.view(-1)[-1] = bad
         ours.step()
-        assert_same(snapshot(ours), before)
+        assert_same(params_of(ours), params_of(plain))
         run(ours, plain)
-    assert_same(snapshot(ours), snapshot(plain))
+        assert_same(snapshot(ours), snapshot(plain))
 
 
 @pytest.mark.parametrize("rule", [rules.soap, rules.prodigy, rules.adafactor], ids=lambda r: r.name)
 def test_skipping_covers_matrix_model_wide_and_axis_state(rule):
-    optimizer = symstep.Optimizer(parameters([(4, 4)]), rule, skip_nonfinite=True, backend="torch")
+    start, options = parameters([(4, 4)]), {"skip_nonfinite": True, "backend": "torch"}
+    ours, plain = (symstep.Optimizer(clones(start), rule, **options) for _ in range(2))
     for _ in range(2):
-        before = snapshot(optimizer)
-        params_of(optimizer)[0].grad = torch.full((4, 4), math.nan)
-        optimizer.step()
-        assert_same(snapshot(optimizer), before)
-        run(optimizer, steps=2)
+        params_of(ours)[0].grad = torch.full((4, 4), math.nan)
+        ours.step()
+        run(ours, plain, steps=2)
+        assert_same(snapshot(ours), snapshot(plain))
 
 
 def test_an_interrupt_while_compiling_changes_nothing(monkeypatch):

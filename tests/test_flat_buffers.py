@@ -42,9 +42,9 @@ def test_parameters_stay_where_they_are_by_default():
     assert [p.data_ptr() for p in params] == addresses
 
 
-def test_state_is_flat_up_front_and_of_its_nominal_size():
+def test_state_is_flat_and_of_its_nominal_size():
     params = parameters([(32, 32), (32,), (101, 7)] * 20)
-    optimizer = symstep.optim.Adam(params)
+    run(optimizer := symstep.optim.Adam(params))
     moments = [optimizer.state[p][key] for p in params for key in ("exp_avg", "exp_avg_sq")]
     assert span(moments) < 1.01 * 2 * sum(p.nbytes for p in params)
 
@@ -52,7 +52,7 @@ def test_state_is_flat_up_front_and_of_its_nominal_size():
 def test_each_tensor_saves_alone(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     model = network().to(memory_format=torch.contiguous_format)
-    optimizer = symstep.optim.Adam(model.parameters(), flatten=True)
+    run(optimizer := symstep.optim.Adam(model.parameters(), flatten=True))
     for tensor in (model[0].bias, optimizer.state[model[0].bias]["exp_avg"]):
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
         torch.save(tensor, file := io.BytesIO())

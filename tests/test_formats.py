@@ -59,7 +59,7 @@ def test_back_ends_round_alike_across_reductions(chosen, backend):
     start = channels_last(parameters([(19, 150), (3, 5, 3, 3)], torch.bfloat16))
     options = SMALLEST | ({"momentum": 0.9} if "momentum" in chosen.keywords else {})
     ours, plain = (
-        symstep.Optimizer(clones(start), chosen, backend=name, **options)
+        symstep.Optimizer(clones(start), chosen, backend=name, seed=0, **options)
         for name in (backend, "torch")
     )
     run(ours, plain, steps=2)
@@ -226,6 +226,7 @@ def test_a_checkpoint_loads_into_any_format_and_layout(source, target):
     second = build(
         [p.detach().contiguous().clone().requires_grad_() for p in params_of(first)], target
     )
+    run(second)
     keys = [set(entry) for entry in second.state.values()]
     second.load_state_dict(through_file(first.state_dict()))
     assert [set(entry) for entry in second.state.values()] == keys
@@ -253,7 +254,7 @@ def test_sparse_rows_get_the_dense_result(lazy, backend):
     start = parameters([(20, 40)])
     sparse, dense = (
         symstep.Optimizer(
-            clones(start), rules.adam, state_format="int8", backend=backend, lazy=lazy
+            clones(start), rules.adam, state_format="int8", backend=backend, lazy=lazy, seed=0
         )
         for _ in range(2)
     )
@@ -276,8 +277,10 @@ def test_gpt2_takes_3_3_bytes_a_parameter_and_never_has_float32_state():
 
     workload = WORKLOADS["gpt2"]
     params = [torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in workload.shapes]
+    for p in params:
+        p.grad = p.detach().zero_()
     with Largest() as watch:
-        optimizer = symstep.optim.AdamW(params, **SMALLEST)
+        (optimizer := symstep.optim.AdamW(params, **SMALLEST)).step()
         optimizer.load_state_dict(optimizer.state_dict())
     held = sum(x.nbytes for entry in optimizer.state.values() for x in entry.values())
     assert held <= 3.3 * workload.numel

@@ -6,7 +6,16 @@ import weakref
 
 import pytest
 import torch
-from support import assert_same, clones, parameters, params_of, run, snapshot, through_file
+from support import (
+    assert_same,
+    clones,
+    give_gradients,
+    parameters,
+    params_of,
+    run,
+    snapshot,
+    through_file,
+)
 from torch.utils.checkpoint import checkpoint
 
 import symstep
@@ -55,7 +64,7 @@ def test_in_backward_gives_the_ordinary_result_with_accumulation(model, rule, op
     early = Tied(**model)
     late = copy.deepcopy(early)
     optimizers = [
-        symstep.Optimizer(net.parameters(), rule, in_backward=net is early, **options)
+        symstep.Optimizer(net.parameters(), rule, in_backward=net is early, seed=0, **options)
         for net in (early, late)
     ]
     schedules = [torch.optim.lr_scheduler.ExponentialLR(o, 0.5) for o in optimizers]
@@ -94,8 +103,10 @@ def test_gradients_are_applied_and_freed_before_backward_ends():
             s.step(optimizer),
         ),
         lambda net, optimizer: (optimizer.param_groups[0].update(lr=1.0), optimizer.step()),
+        lambda net, optimizer: (give_gradients([net.table.weight]), optimizer.step()),
+        lambda net, optimizer: (net.layers.zero_grad(), optimizer.step()),
     ],
-    ids=["clipping", "a second pass", "loss scaling", "a late learning rate"],
+    ids=["clipping", "a second pass", "loss scaling", "a late rate", "assigning", "clearing"],
 )
 def test_what_needs_the_gradients_after_backward_fails(misuse):
     net = Tied()
@@ -127,7 +138,7 @@ def test_the_hooks_go_with_their_optimizer_and_come_with_its_copy():
     gc.collect()
     net(batch()).backward(), twin(batch()).backward()
     assert net.table.weight.grad.any()
-    assert copied.state[twin.table.weight]["step"] == 1
+    assert copied.state_dict()["state"][0]["step"] == 1
 
 
 @pytest.mark.streams
@@ -136,7 +147,7 @@ def test_the_hooks_go_with_their_optimizer_and_come_with_its_copy():
 )
 def test_offloaded_state_gives_the_same_steps_views_and_checkpoints(rule, device):
     params = parameters([(), (0, 3), (7,), (3, 5), (33, 67)], torch.bfloat16)
-    options = {"state_format": "int8", "weight_format": "split8", "lr": 0.1}
+    options = {"state_format": "int8", "weight_format": "split8", "lr": 0.1, "seed": 0}
     ours = symstep.Optimizer(params, rule, offload=True, **options)
     on_host = symstep.Optimizer(
         [p.detach().cpu().clone().requires_grad_() for p in params], rule, **options
@@ -176,11 +187,25 @@ def test_a_pass_that_was_meant_to_be_thrown_away_is_noticed():
     optimizer.step()
 
 
-def test_a_new_optimizer_takes_over_from_one_that_is_still_alive():
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_new_optimizer_takes_over_from_one_that_is_still_alive(in_backward):
     net = Tied()
-    old, new = (symstep.optim.AdamW(net.parameters(), in_backward=True) for _ in range(2))
+    old = symstep.optim.AdamW(net.parameters(), in_backward=True)
+    new = symstep.optim.AdamW(net.parameters(), in_backward=in_backward)
     net(batch()).backward()
-    assert [o.state[net.table.weight]["step"] for o in (old, new)] == [0, 1]
+    new.step()
+    assert (old.state, new.state[net.table.weight]["step"]) == ({}, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_opacus_is_refused_before_a_weight_moves():
+    opacus = pytest.importorskip("opacus")
+    model = opacus.GradSampleModule(torch.nn.Linear(4, 2))
+    optimizer = symstep.optim.SGD(model.parameters(), in_backward=True)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="Opacus"):
+        model(torch.ones(3, 4)).sum().backward()
+    assert_same(snapshot(optimizer), before)
 
 
 @pytest.mark.parametrize("option", ["in_backward", "offload"])

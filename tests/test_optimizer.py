@@ -15,6 +15,7 @@ from support import (
     params_of,
     run,
     snapshot,
+    through_file,
 )
 
 import symstep
@@ -241,7 +242,7 @@ def test_bad_settings_are_refused_for_the_optimizer_and_for_a_group(settings, er
     optimizer = symstep.Optimizer(parameters(), rules.lamb)
     with pytest.raises(error, match=message):
         optimizer.add_param_group({"params": parameters(), **settings})
-    assert (len(optimizer.param_groups), len(optimizer.state)) == (1, 5)
+    assert (len(optimizer.param_groups), len(optimizer.state)) == (1, 0)
 
 
 def test_a_keyword_without_a_default_is_required():
@@ -291,13 +292,41 @@ def test_groups_stay_the_users_own_and_may_come_from_anywhere():
     assert (a.item(), b.item()) == (0.5, 0.75)
 
 
-def test_state_written_in_place_before_the_first_step_counts_as_started():
-    p = torch.zeros(1, requires_grad=True)
-    optimizer = symstep.Optimizer([p], rules.sgd, lr=1, momentum=0.5)
-    optimizer.state[p]["momentum_buffer"].fill_(10)
-    p.grad = torch.ones(1)
-    optimizer.step()
-    assert p.item() == -6
+@pytest.mark.parametrize(("key", "value"), [("weight_decay", 0.1), ("maximize", True)])
+def test_a_setting_that_the_rule_would_ignore_is_refused(key, value):
+    plain = symstep.rule(lambda w, g, s: w - g)
+    with pytest.raises(ValueError, match=f"{key}={value}, which rule '<lambda>' would ignore"):
+        symstep.Optimizer([{"params": parameters(), key: value}], plain)
+    groups = [{"params": parameters(), "rule": plain}, {"params": parameters()}]
+    run(optimizer := symstep.Optimizer(groups, rules.adamw, backend="torch", **{key: value}))
+    optimizer.load_state_dict(optimizer.state_dict())
+    run(optimizer)
+    optimizer.param_groups[0][key] = value
+    with pytest.raises(ValueError, match="would ignore"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("kind", [symstep.optim.Muon, symstep.optim.Lion, symstep.paddle.Adam])
+def test_a_group_with_its_own_rule_takes_only_the_keywords_that_were_given(kind):
+    groups = [{"params": parameters([(3, 3)])}, {"params": parameters(), "rule": rules.lamb}]
+    group = kind(groups, 0.5).param_groups[1]
+    assert {key: group[key] for key in rules.lamb.defaults} == rules.lamb.defaults | {"lr": 0.5}
+
+
+@pytest.mark.parametrize("kind", [symstep.optim.AdamW, symstep.optim.Lion])
+def test_omegaconfs_containers_work_as_lists_and_dicts(kind):
+    settings = {"betas": [0.5, 0.6], "state_format": {"*": "int8"}}
+    config, params = pytest.importorskip("omegaconf").OmegaConf.create(settings), parameters()
+    optimizers = [
+        kind(clones(params), seed=0, **settings),
+        kind(clones(params), seed=0, **config),
+        kind([{"params": clones(params), **config}], seed=0),
+    ]
+    optimizers[2].param_groups[0]["betas"] = config.betas
+    run(*optimizers, steps=2)
+    for optimizer in optimizers:
+        assert_same(snapshot(optimizer), snapshot(optimizers[0]))
+        assert through_file(optimizer.state_dict())["param_groups"][0]["betas"][1] == 0.6
 
 
 def test_a_hyperparameter_may_change_how_large_a_state_has_to_be():

@@ -17,7 +17,7 @@ def rounded(values, dtype, backend, steps=1, arrange=lambda x: x, **settings):
     p = arrange(torch.zeros(values.shape, dtype=dtype))
     p.grad_dtype = torch.float32
     p.grad = values
-    optimizer = symstep.Optimizer([p], assign, backend=backend, **settings)
+    optimizer = symstep.Optimizer([p], assign, backend=backend, **{"seed": 0} | settings)
     for _ in range(steps):
         optimizer.step()
     return p
@@ -76,7 +76,7 @@ def test_noise_differs_by_seed_step_and_parameter_and_leaves_torchs_generator(ba
         p.grad_dtype, p.grad = torch.float32, None
         p.grad = halfway
     generator = torch.get_rng_state()
-    symstep.Optimizer(params, assign, backend=backend).step()
+    symstep.Optimizer(params, assign, backend=backend, seed=0).step()
     others = [rounded(halfway, torch.bfloat16, backend, **k) for k in ({"seed": 1}, {"steps": 2})]
     assert torch.equal(generator, torch.get_rng_state())
     assert_same(params[0], rounded(halfway, torch.bfloat16, backend))

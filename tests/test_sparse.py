@@ -54,7 +54,9 @@ def test_the_default_equals_the_dense_rule(name, settings, is_lazy, backend):
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 def test_stochastic_rounding_is_that_of_the_dense_step(name, backend):
     params = parameters(SHAPES[:1], torch.bfloat16)
-    pair = [getattr(symstep.optim, name)(p, backend=backend) for p in (params, clones(params))]
+    pair = [
+        getattr(symstep.optim, name)(p, backend=backend, seed=0) for p in (params, clones(params))
+    ]
     run_beside(*pair, densify=True)
     assert_same(*map(params_of, pair))
 

@@ -1,8 +1,10 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from support import (
+    assert_close,
     assert_same,
     clones,
     give_gradients,
@@ -72,7 +74,7 @@ def test_a_checkpoint_taken_inside_a_view_resumes_exactly(view, model_first):
     with first.view(view):
         weights, checkpoint = through_file([params_of(first), first.state_dict()])
         twin = copy.deepcopy(first)
-    twin.train() if view == "eval" else twin._show(None)
+    twin.train() if view == "eval" else twin.leave_view(keep_edits=False)
     second = symstep.Optimizer(
         clones(weights) if model_first else parameters(dtype=torch.bfloat16), rule
     )
@@ -108,3 +110,100 @@ def test_a_view_of_what_is_gone_after_the_step_is_refused():
 
     with pytest.raises(RuleError, match="reads `g`, which is gone"):
         symstep.rule(stale)
+
+
+EDITS = {
+    "loaded": lambda p: p.detach().copy_(torch.randn_like(p)),
+    "through data": lambda p: p.data.view(-1)[1500].add_(1),
+    "doubled": lambda p: p.data.mul_(2),
+    "negated": lambda p: p.data.neg_(),
+    "permuted": lambda p: p.data.copy_(p.data.flip(1)),
+    "replaced": lambda p: setattr(p, "data", p.data + 1),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_train_goes_on_from_edited_weights_as_the_schedulefree_package_does(edit, device):
+    reference = pytest.importorskip("schedulefree").AdamWScheduleFree
+    params = parameters([(64, 64), (5,)])
+    ours = symstep.Optimizer(params, rules.schedule_free_adamw, lr=0.1)
+    (theirs := reference(clones(params), lr=0.1)).train()
+    run(ours, theirs, steps=3)
+    untouched = params[1].clone()
+    ours.eval(), theirs.eval()
+    EDITS[edit](params[0])
+    edited = params_of(theirs)[0].detach().copy_(params[0].detach()).clone()
+    ours.eval()
+    assert_same(params[0], edited)
+    ours.train(), theirs.train()
+    assert_same(params[1], untouched)
+    run(ours, theirs)
+    assert_close(params, params_of(theirs))
+
+
+@pytest.mark.parametrize("keep_edits", [False, True])
+@pytest.mark.parametrize("view", ["ema", "eval"])
+def test_leaving_a_view_that_cannot_be_undone_keeps_both_sets_of_weights(view, keep_edits):
+    def averaged(w, g, s, *, lr):
+        s.mean = (s.mean + w) / 2
+        s.view(ema=s.mean, eval=s.mean)
+        return w - lr * g
+
+    optimizer = trained(symstep.rule(averaged), backend="torch")
+    expected, p = clones(params_of(optimizer)), params_of(optimizer)[2]
+    with pytest.raises(RuntimeError, match="leave_view"), optimizer.view(view):
+        p.data.fill_(7)
+    assert p.eq(7).all()
+    optimizer.leave_view(keep_edits=keep_edits)
+    expected[2] = torch.full_like(p, 7) if keep_edits else expected[2]
+    assert_same(params_of(optimizer), expected)
+    run(optimizer)
+
+
+def test_entering_the_view_that_is_on_does_nothing():
+    optimizer = trained(rules.ema(rules.adamw), backend="torch")
+    with optimizer.view("ema"):
+        params_of(optimizer)[2].data.fill_(7)
+        with optimizer.view("ema"):
+            assert params_of(optimizer)[2].eq(7).all()
+        optimizer.leave_view(keep_edits=True)
+    assert params_of(optimizer)[2].eq(7).all()
+
+
+@pytest.mark.parametrize("view", ["ema", "eval"])
+def test_other_weights_loaded_beside_a_checkpoint_of_a_view_are_not_dropped(view):
+    rule = rules.ema(rules.schedule_free_adamw)
+    first = trained(rule, torch.float32, backend="torch")
+    with first.view(view):
+        checkpoint = through_file(first.state_dict())
+    second = symstep.Optimizer(params := parameters(), rule, backend="torch")
+    second.load_state_dict(checkpoint)
+    others = parameters()
+    torch._foreach_copy_([p.data for p in params], clones(others))
+    with pytest.raises(RuntimeError, match="leave_view") if view == "ema" else nullcontext():
+        second.train()
+        second.eval()
+    assert_close(params, others)
+
+
+def test_trainer_ends_with_the_best_schedule_free_model(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Constant(torch.nn.Linear):
+        def forward(self, labels):
+            return {"loss": (self.weight - labels).square().mean()}
+
+    torch.nn.init.zeros_((model := Constant(1, 1, bias=False)).weight)
+    every = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "max_steps": 12}
+    arguments = transformers.TrainingArguments(
+        tmp_path, load_best_model_at_end=True, use_cpu=True, report_to=[], **every
+    )
+    # Training leads away from the held-out target, so the first checkpoint is the best.
+    train, held_out = ([{"labels": torch.tensor([x])}] * 8 for x in (5.0, 0.0))
+    optimizer = symstep.Optimizer(model.parameters(), rules.schedule_free_adamw, lr=0.1)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=train, eval_dataset=held_out, optimizers=(optimizer, None)
+    )
+    trainer.train()
+    assert trainer.state.best_model_checkpoint.endswith("-4")
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from symstep.runtime.checkpoint import plain
+from symstep.runtime.groups import plain
 
 from .config import SolverConfig
 

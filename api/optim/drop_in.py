@@ -6,15 +6,16 @@ from inspect import Parameter
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from symstep import rules
-from symstep.codegen.encodings import CODES, SCALES
-from symstep.codegen.lowering import FLAG_SUFFIX
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
+from symstep.runtime.members import Member
 from symstep.runtime.plain import live
 from symstep.runtime.plain.differentiable import step_differentiably
+from symstep.runtime.state import Entry
 
 from .face import Face
 
@@ -25,6 +26,7 @@ class DropIn(Face):
     """Stands in for a torch optimizer, and exchanges checkpoints with it."""
 
     twin: ClassVar[Any]
+    _hides_flags = True
 
     @classmethod
     def _parameters(cls) -> list[Parameter]:
@@ -36,7 +38,6 @@ class DropIn(Face):
         self._twin_keywords = list(defaults)
         with live.quietly() if defaults.get("differentiable") else nullcontext():
             super()._build(params, defaults, shared)
-        self._wait_for_first_step()
 
     def _step(self, inputs: dict[str, Any], loss: Any) -> None:
         # As in torch, the constructor's choice holds for all groups.
@@ -47,47 +48,22 @@ class DropIn(Face):
         self._complete_groups()
         return step_differentiably(self)
 
-    def state_dict(self) -> dict[str, Any]:
-        state_dict = super().state_dict()
-        self._wait_for_first_step()
-        return state_dict
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._wait_for_first_step()
-
-    def _wait_for_first_step(self) -> None:
-        """Show no state while a checkpoint would hold none.
-
-        `torch.distributed.checkpoint` then takes a step to get its template, as it does for torch.
-        """
-        entries = (entry for entry in self.state.values() if isinstance(entry, dict))
-        if all(_unstarted(entry) and not entry[STEP_KEY] for entry in entries):
-            self.state.clear()
-
     def _keywords(self, rule: Rule) -> list[str]:
         return self._twin_keywords
 
-    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """torch has no flags: there, a parameter whose state has not started has no entry."""
-        state_dict = super()._export(state_dict)
-        for key, entry in list(state_dict["state"].items()):
-            if (unstarted := _unstarted(entry)) and not entry[STEP_KEY]:
-                del state_dict["state"][key]
-            compact = tuple(name + suffix for name in unstarted for suffix in (CODES, SCALES))
-            for name in list(entry):
-                if name in unstarted or name.endswith(FLAG_SUFFIX) or name.startswith(compact):
-                    del entry[name]
-        return state_dict
-
-
-def _unstarted(entry: dict[str, Any]) -> list[str]:
-    flags = (name for name in entry if name.endswith(FLAG_SUFFIX))
-    return [flag.removesuffix(FLAG_SUFFIX) for flag in flags if not entry[flag]]
+    def _exported(self, member: Member, entry: Entry, is_template: bool) -> Entry:
+        """torch has no flags: there, state that has not started is absent."""
+        flagged = {spec.flag: spec for spec in member.program.state if spec.flag}
+        unstarted = [spec for flag, spec in flagged.items() if not entry[flag]]
+        absent = {part.place.key for spec in unstarted for part in spec.parts}
+        if unstarted and not entry[STEP_KEY]:
+            absent = set() if is_template else set(member.state_keys)
+        return {key: x for key, x in entry.items() if key not in absent and key not in flagged}
 
 
 class SGD(DropIn):
     rule, twin = rules.sgd, torch.optim.SGD
+    _hides_step = True
 
 
 class ASGD(DropIn):
@@ -117,19 +93,15 @@ class RAdam(DropIn):
 class Adagrad(DropIn):
     rule, twin = rules.adagrad, torch.optim.Adagrad
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def _with_unstepped(self, entries: dict[Any, Entry]) -> dict[Any, Entry]:
         """torch's Adagrad fills its sums when it is built, and expects them in any checkpoint."""
-        super().add_param_group(param_group)
-        if self._is_built:
-            self._wait_for_first_step()
-
-    def _wait_for_first_step(self) -> None:
-        for group in self.param_groups:
+        for group in (group for group in self.param_groups if group["rule"] == self.rule.name):
             start = group["initial_accumulator_value"]
-            for entry in filter(None, map(self.state.get, group["params"])):
-                if "sum" in entry and _unstarted(entry):
-                    entry["sum"].fill_(start * (1 + 1j) if entry["sum"].is_complex() else start)
-                    entry["sum" + FLAG_SUFFIX].fill_(1)
+            for p in group["params"]:
+                if p.requires_grad and not is_lazy(p) and STEP_KEY not in entries.get(p, {}):
+                    sums = torch.full_like(p, start * (1 + 1j) if p.is_complex() else start)
+                    entries[p] = {STEP_KEY: torch.tensor(0.0), "sum": sums} | entries.get(p, {})
+        return entries
 
 
 class Adadelta(DropIn):
@@ -162,6 +134,7 @@ class Muon(DropIn):
     """
 
     rule, twin = rules.muon, torch.optim.Muon
+    _hides_step = True
 
     @classmethod
     def _parameters(cls) -> list[Parameter]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch.optim.optimizer import ParamsT
 
 from symstep.rules.language import Rule
+from symstep.runtime.groups import without_configs
 from symstep.runtime.optimizer import Optimizer
 
 _SHARED = [
@@ -36,8 +37,9 @@ class Face(Optimizer):
                 bound = signature.bind(self, *args, **keywords)
             except TypeError as error:
                 raise TypeError(f"{cls.__name__}() {error}") from None
+            self._passed = set(bound.arguments)
             bound.apply_defaults()
-            values = dict(bound.arguments)
+            values = without_configs(bound.arguments)
             params, _ = values.pop("params"), values.pop("self")
             shared = {parameter.name: values.pop(parameter.name) for parameter in _SHARED}
             self._build(params, values, shared)

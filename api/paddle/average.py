@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from symstep import rules
+from symstep.runtime.callers import is_checkpointing
 from symstep.runtime.optimizer import Optimizer
 
 _VIEW = "average"
@@ -80,12 +81,13 @@ class ModelAverage(Optimizer):
 
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:
         self._followed = optimizer
-        optimizer.register_step_pre_hook(lambda *_: self._aside.require_training_weights("step"))
+        optimizer.register_step_pre_hook(lambda *_: self._views.require_training_weights("step"))
         optimizer.register_step_post_hook(lambda *_: self._record())
 
     def _record(self) -> None:
-        self._follow_groups()
-        self._step({}, None)
+        if not is_checkpointing():  # It steps a torch optimizer just to make its state.
+            self._follow_groups()
+            self._step({}, None)
 
     def _follow_groups(self) -> None:
         followed = self._followed.param_groups

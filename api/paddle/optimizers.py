@@ -41,6 +41,8 @@ class PaddleOptimizer(Face):
             values["betas"] = values.pop("beta1"), values.pop("beta2")
         if values["regularization"] is None:
             del values["regularization"]
+        renamed = _RENAMED | {"beta1": "betas", "beta2": "betas"}
+        self._passed = {renamed.get(name, name) for name in self._passed or ()}
         super()._build(params, {_RENAMED.get(k, k): v for k, v in values.items()}, shared)
 
     def _completed(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +51,7 @@ class PaddleOptimizer(Face):
             raise TypeError(f"In a parameter group, `{key}` goes by torch's name, `{meant}`.")
         given = {k: v for k, v in group.items() if not (k == "regularization" and v is None)}
         group = super()._completed(given)
-        penalty = group["regularization"]
+        penalty = group.get("regularization", ())
         if not isinstance(penalty, tuple | list):
             raise TypeError(f"`regularization` is an L1Decay or an L2Decay, got {penalty!r}")
         if "lazy" not in given and any(penalty):

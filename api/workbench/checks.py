@@ -189,7 +189,8 @@ def _run(
 
     inputs = {name: values[name] for name in rule.inputs}
     params = [random(shape, case.weights).requires_grad_() for shape in model]
-    optimizer = Optimizer(params, rule, backend=backend, **{k: values[k] for k in rule.settable})
+    settings = {name: values[name] for name in rule.settable}
+    optimizer = Optimizer(params, rule, backend=backend, seed=0, **settings)
     if case.is_at_rest:  # As a scheduler would, whatever range the rule allows.
         (inputs if "lr" in inputs else optimizer.param_groups[0])["lr"] = 0.0
     for step in range(1, STEPS + 1):

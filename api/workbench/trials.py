@@ -52,7 +52,7 @@ def prepare(
     groups: list[dict[str, Any]] = [{"params": taken, **settings}]
     if rest := [p for p in task.params if not any(p is other for other in taken)]:
         groups.append({"params": rest, "rule": adamw})
-    return task, Optimizer(groups, rule, backend=backend)
+    return task, Optimizer(groups, rule, backend=backend, seed=0)
 
 
 def _accepts(rule: Rule, shape: tuple[int, ...], settings: Mapping[str, Any]) -> bool:

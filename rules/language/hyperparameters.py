@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Annotated, Any, NamedTuple, TypeAlias, get_args
@@ -102,7 +102,7 @@ class Keyword:
         if undecided and (value is None or isinstance(value, bool | str)):
             return (value,)
         is_tuple = isinstance(self.default, tuple | list)
-        if not is_tuple and not (undecided and isinstance(value, tuple | list)):
+        if not is_tuple and not (undecided and isinstance(value, Sequence)):
             numbers.append(self.read_number(value))
             return _NUMBER
         if not hasattr(value, "__len__") or (is_tuple and len(value) != len(self.default)):
@@ -138,7 +138,7 @@ class Keyword:
             return None
         if kind in (int, float) and isinstance(value, Integral):
             return kind(value)
-        if kind is tuple and isinstance(value, list):
+        if kind is tuple and isinstance(value, Sequence) and not isinstance(value, str):
             return tuple(value)
         raise ValueError(f"The option `{self.name}` must be a {kind.__name__}, got {value!r}")
 

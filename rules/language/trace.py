@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 
 STEP_KEY, MODEL_STEP_KEY = "step", "model_step"
 """The keys of `s.t` and `s.model_t` in `optimizer.state[p]`."""
+TRAINING_WEIGHT_KEY = "training_weight"
+"""Where a checkpoint taken inside a view keeps each parameter's training weight."""
 
 
 @dataclass(frozen=True)

@@ -39,4 +39,4 @@ def step_differentiably(optimizer: Any) -> None:
         if job.gradient is not None:
             member.param.copy_(result.weight)
         if job.gradient is not None or job.state or job.model_wide:
-            optimizer.state[member.param].update(result.state)
+            optimizer._engine.keeper.put(member, result.state, optimizer.state)

@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import layout
 from ..homes import as_real, is_dtensor
 from ..members import Member
+from ..seeds import noise_key
 from ..state import in_float32
-from .plain_library import seed_of
 from .pure import Job, with_inputs
 
 
@@ -36,14 +36,17 @@ def jobs_of(optimizer: Any, inputs: Mapping[str, Any]) -> dict[Member, Job]:
     numbers = [with_inputs(rules[g["rule"]].bind(g).numbers, inputs) for g in groups]
     jobs = {}
     with quietly():
-        for member in optimizer._engine.members(optimizer):
-            param, state = member.param, optimizer.state.get(member.param, {})
+        engine = optimizer._engine
+        members, entries = engine.members(optimizer), engine.keeper.entries(optimizer.state)
+        engine.choose_seeds(optimizer, members)
+        for member in members:
+            param, state = member.param, entries.get(member.param, {})
             state = in_float32(member, state) if member.storage.encodings else state
             weight, state = _whole(param), {key: _whole(value) for key, value in state.items()}
             if (grad := param.grad) is not None:
                 grad = _whole(grad.to_dense() if grad.is_sparse else grad)
                 layout.check_gradient(grad, weight, member.label)
-            key = seed_of(groups[member.group]["seed"], member.position)
+            key = noise_key(groups[member.group], member)
             wide = member.storage.wide_state
             jobs[member] = Job(member.trace, weight, grad, state, numbers[member.group], key, wide)
     return jobs

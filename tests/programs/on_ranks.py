@@ -60,7 +60,7 @@ def assert_trains_as_one_process(model, optimizer, rule, **settings):
     train(model, optimizer, range(3))
     train(
         alone,
-        symstep.Optimizer(alone.parameters(), rule, backend="torch", **settings),
+        symstep.Optimizer(alone.parameters(), rule, backend="torch", seed=0, **settings),
         range(3),
         False,
     )
@@ -82,10 +82,29 @@ def ddp():
         symstep.optim.AdamW(model.parameters(), in_backward=True)
 
 
+def seeds():
+    def stepped(rule, *weights):
+        params = [x.clone() for x in weights]
+        for p in params:
+            p.grad = torch.ones_like(p)
+        symstep.Optimizer(params, rule, lr=1e-3, backend="torch").step()
+        return params
+
+    torch.manual_seed(dist.get_rank())
+    shared, own = torch.full((1024,), 1.5).bfloat16(), torch.randn(8).bfloat16()
+    if not dist.get_rank():
+        stepped(rules.sgd, own, shared)
+    assert_replicated(stepped(rules.sgld, own, shared)[1:])
+    for _ in range(100):
+        own, shared = stepped(rules.sgd, own, shared)
+    assert_replicated([shared])
+    assert (shared.float() - 1.4).square().mean().sqrt() < 0.032  # Unbiased, it is 0.026.
+
+
 def zero():
     def build(model, rule, **settings):
         return ZeroRedundancyOptimizer(
-            model.parameters(), symstep.Optimizer, rule=rule, backend="torch", **settings
+            model.parameters(), symstep.Optimizer, rule=rule, backend="torch", seed=0, **settings
         )
 
     for rule, as_view in ((rules.lamb, False), (rules.sgld, True)):
@@ -168,6 +187,12 @@ def views_under_fsdp2():
     load(model, optimizer, "view")
     optimizer.train()
     assert_close([whole(p) for p in model.parameters()], expected)
+    optimizer.eval()
+    if not dist.get_rank():  # The other ranks must come to the same decision.
+        model[0].weight._local_tensor.data.add_(1)
+    edited = whole(model[0].weight)
+    optimizer.train(), optimizer.eval()
+    assert_close([whole(model[0].weight)], [edited])
 
 
 def whole_and_flattened_state_dicts():
@@ -195,7 +220,7 @@ def fsdp2_over_tensor_parallel():
         train(
             net,
             symstep.Optimizer(
-                net.parameters(), rules.graft(rules.adafactor, rules.sgld), backend="torch"
+                net.parameters(), rules.graft(rules.adafactor, rules.sgld), backend="torch", seed=0
             ),
             range(3),
             False,
@@ -212,7 +237,7 @@ def compare_on_mesh(
     torch.manual_seed(0)
     plain = parameters(shapes, dtype)
     sharded = [torch.nn.Parameter(placed(p)) for p in plain]
-    settings = {"backend": "torch"} | settings
+    settings = {"backend": "torch", "seed": 0} | settings
     ours, alone = (symstep.Optimizer(params, rule, **settings) for params in (sharded, plain))
     for step in range(3):
         for p, q in zip(sharded, plain, strict=True):
@@ -277,7 +302,8 @@ def one_ranks_nan_stops_all_and_partial_gradients_are_summed():
     p.grad = DTensor.from_local(torch.ones(7), mesh, [Partial()])
     optimizer.step()
     assert_same(
-        [whole(p), optimizer.state[p]["step"].item()], [torch.full((7,), -1.0 * RANKS), 1.0]
+        [whole(p), optimizer.state_dict()["state"][0]["step"].item()],
+        [torch.full((7,), -1.0 * RANKS), 1.0],
     )
 
 
