@@ -57,6 +57,10 @@ def backend(request, device):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    """No test's noise depends on the tests before it."""
     import torch
 
+    from symstep.runtime import seeds
+
     torch.manual_seed(0)
+    seeds._counts.clear()

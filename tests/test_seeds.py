@@ -54,9 +54,9 @@ def test_rounding_stays_unbiased_however_often_an_optimizer_starts_afresh(restar
 
 
 SCRIPT = """
-import sys, torch, symstep
+import sys, torch, symstep.runtime.seeds
 for seed in map(int, sys.argv[1:]):
-    symstep.runtime.seeds._counts.clear() if "symstep.runtime.seeds" in sys.modules else None
+    symstep.runtime.seeds._counts.clear()  # As in a new process.
     torch.manual_seed(seed)
     for rule, dtype in [(symstep.rules.sgld, torch.float32), (symstep.rules.sgd, torch.bfloat16)]:
         p = torch.ones(64, dtype=dtype); p.grad = torch.ones_like(p)
