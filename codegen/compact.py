@@ -6,11 +6,12 @@ from math import prod
 from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.trace import Shape
 
+from .bounds import FRACTION, Bands
 from .encodings import BFLOAT16, Codes, Encoding
 from .formats import STATE_FORMATS
 from .ir import ELEMENT, GROUP_SIZE, DType
 from .program import Program
-from .roles import Role, is_linear, is_unsigned, roles_of
+from .roles import Role, verdicts
 
 StateFormat = str | Mapping[str, str]
 OTHERS = "*"
@@ -27,14 +28,15 @@ def has_long_rows(shape: Shape, order: Shape, sharded: Shape) -> bool:
 
 
 def encodings_for(
-    trace: Trace, plain: Program, wanted: StateFormat, order: Shape | None
+    trace: Trace, bands: Bands, plain: Program, wanted: StateFormat, order: Shape | None
 ) -> tuple[tuple[str, Encoding], ...]:
     """`order` is that of the parameter's axes, or None if its rows cannot hold groups."""
     named = {OTHERS: wanted} if isinstance(wanted, str) else wanted
     grids = (stage.grid for stage in plain.kernels if stage.domain == ELEMENT and stage.grid)
     order = order if all(grid.keeps_rows_whole for grid in grids) else None
     chosen: list[tuple[str, Encoding]] = []
-    for spec in (spec for spec in plain.state if spec.key in roles_of(trace)):
+    proved = verdicts(trace, bands)
+    for spec in (spec for spec in plain.state if spec.key in proved):
         name, form = spec.key, named.get(spec.key, named.get(OTHERS, "float32"))
         if name in named and form != "float32" and spec.domain != ELEMENT and order:
             raise RuleError(
@@ -42,13 +44,17 @@ def encodings_for(
                 trace.location,
                 trace.name,
             )
-        fades = roles_of(trace)[name] in (Role.SIGNED, Role.UNSIGNED)
-        if spec.domain != ELEMENT or not (fades or name in named):
+        role, is_unsigned, is_linear = proved[name]
+        if spec.domain != ELEMENT or not (role is Role.FADING or name in named):
             continue
         if form == "bfloat16":
             chosen.append((name, BFLOAT16))
-        elif form == "int8" and order:
+        elif form == "int8" and order and (is_unsigned or not _is_usually_unsigned(trace, name)):
             axes = () if list(order) == sorted(order) else order
-            dtype = DType.U8 if is_unsigned(trace, name) else DType.I8
-            chosen.append((name, Codes(dtype, axes, is_linear(trace, name))))
+            chosen.append((name, Codes(DType.U8 if is_unsigned else DType.I8, axes, is_linear)))
     return tuple(chosen)
+
+
+def _is_usually_unsigned(trace: Trace, name: str) -> bool:
+    """Signed codes are no way out for a second moment, as they round small values to zero."""
+    return verdicts(trace, (FRACTION,) * len(trace.hyperparameters))[name].is_unsigned

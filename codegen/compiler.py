@@ -9,6 +9,7 @@ from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.rule import EXAMPLE_SHAPE
 from symstep.rules.language.trace import Shape
 
+from .bounds import bands_of
 from .compact import StateFormat, encodings_for, has_long_rows, is_state_format
 from .dialects import DIALECTS
 from .encodings import Encoding
@@ -45,13 +46,18 @@ def plan(trace: Trace, storage: Storage, task: Task) -> Program:
 
 
 def compacted(
-    trace: Trace, storage: Storage, wanted: StateFormat, shape: Shape, order: Shape
+    trace: Trace,
+    numbers: Sequence[Any],
+    storage: Storage,
+    wanted: StateFormat,
+    shape: Shape,
+    order: Shape,
 ) -> Storage:
-    """The storage with its state in the wanted format, wherever that is safe."""
+    """The storage with its state in the wanted format, wherever that is safe for these numbers."""
     if wanted == "float32" or storage.compute is DType.F64:
         return storage
     rows = order if has_long_rows(shape, order, storage.sharded) else None
-    encodings = encodings_for(trace, plan(trace, storage, STEP), wanted, rows)
+    encodings = encodings_for(trace, bands_of(numbers), plan(trace, storage, STEP), wanted, rows)
     return replace(storage, encodings=encodings)
 
 
@@ -75,19 +81,22 @@ def variant_of(
     state_format: StateFormat = "float32",
     shape: Sequence[int] = EXAMPLE_SHAPE,
     **hyperparameters: Any,
-) -> tuple[Trace, Storage]:
-    """A rule on contiguous tensors of one dtype and shape."""
+) -> tuple[Trace, Storage, list[Any]]:
+    """A rule on contiguous tensors of one dtype and shape, and its hyperparameters' numbers."""
     dtype = str(dtype).removeprefix("torch.")
     require_choice("dtype", dtype, list(STORED_AS))
     require_formats(state_format, weight_format)
     trace = rule.trace(shape := tuple(shape), **hyperparameters)
     known = shape_for(trace, shape)
     storage = Storage(dtype, dtype, weight_format, shape=known, order=tuple(range(len(known))))
-    return trace, compacted(trace, storage, state_format, shape, tuple(range(len(shape))))
+    values = dict.fromkeys(rule.keywords, 1.0) | rule.defaults | hyperparameters
+    numbers, order = rule.bind(values).numbers, tuple(range(len(shape)))
+    return trace, compacted(trace, numbers, storage, state_format, shape, order), numbers
 
 
 def program_of(rule: Rule, /, **settings: Any) -> Program:
-    return plan(*variant_of(rule, **settings), STEP)
+    trace, storage, _ = variant_of(rule, **settings)
+    return plan(trace, storage, STEP)
 
 
 def generate(rule: Rule, backend: str = "triton", **settings: Any) -> str:

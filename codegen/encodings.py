@@ -3,6 +3,7 @@
 Checkpoints hold these arrays, so an encoding never changes once it is released.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -118,6 +119,8 @@ class Codes(Encoding):
     def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
         name = graph.owner
         magnitude = graph.call("abs", value)
+        if not self.is_signed:  # The proof of its sign cannot cover state that was edited.
+            magnitude = graph.where(graph.apply(Op.LT, value, 0.0), math.nan, magnitude)
         # As integers, floats keep their order and NaN is the largest.
         largest = graph.apply(Op.GROUP_MAX, graph.bitcast(magnitude, DType.I32))
         largest = graph.named(f"{name}_largest", graph.bitcast(largest, DType.F32))

@@ -138,7 +138,8 @@ class Census:
                     if home.shape not in traces:
                         traces[home.shape] = rule.variant(binding, home.shape)
                     trace = traces[home.shape]
-                    storage = self._storage_of(home, trace, group, state.get(param) or {})
+                    entry = state.get(param) or {}
+                    storage = self._storage_of(home, trace, binding.numbers, group, entry)
                 except RuleError as error:
                     raise _about(error, name(), param) from error.__cause__
                 place = self.positions.get(param, position)
@@ -157,7 +158,7 @@ class Census:
         return (is_wanted and not param.is_meta) or param.grad is not None
 
     def _storage_of(
-        self, home: Home, trace: Trace, group: Group, entry: Mapping[str, Any]
+        self, home: Home, trace: Trace, numbers: list[Any], group: Group, entry: Mapping[str, Any]
     ) -> Storage:
         param, local = home.param, home.local
         expected = getattr(param, "grad_dtype", None) if param.is_leaf else None
@@ -181,7 +182,7 @@ class Census:
         )
         if wide := _wide_state(plan(trace, storage, STEP), home, entry):
             storage = replace(storage, wide_state=wide)
-        return compacted(trace, storage, group["state_format"], home.shape, order)
+        return compacted(trace, numbers, storage, group["state_format"], home.shape, order)
 
 
 _shared = lru_cache(maxsize=1024)(Storage)

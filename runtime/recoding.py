@@ -47,6 +47,11 @@ def recode(
         return
     if type(source) is Encoding:  # It may have any dtype that torch would cast.
         old = [old[0].to(getattr(torch, source.dtype)).resolve_neg()]
+    if target.dtype is DType.U8 and old[0].numel() and old[0].amin() < 0:
+        raise ValueError(
+            "A state has negative values, but its rule keeps it at or above zero, so int8 would "
+            "store no sign. Give that state the format 'float32' or 'bfloat16' in `state_format`."
+        )
     program = conversion(source, target)
     (stage,), (function,) = program.kernels, kernels.in_torch(program)
     device, rows = new[0].device, max(1, _AT_ONCE // max(1, new[0].shape[1:].numel()))

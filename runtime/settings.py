@@ -10,6 +10,8 @@ from typing import Any
 from sympy import Mul
 from torch import Tensor
 
+from symstep.codegen.bounds import Bands, bands_of
+from symstep.codegen.roles import verdicts
 from symstep.rules.language import Rule, Trace
 from symstep.rules.language.hyperparameters import Binding, Input, Keyword, Slots
 from symstep.rules.language.trace import Shape
@@ -68,6 +70,9 @@ class _Followed:
         self.values: tuple[Any, ...] = ()
         self.numbers: list[Any] = []
         self._slots: dict[int, int] = {}
+        self._bands = (
+            () if group["state_format"] == "float32" else bands_of(rule.bind(group).numbers)
+        )
 
     def follow(self, group: Group, values: tuple[Any, ...]) -> bool:
         if not (self.values and self._patch(values)):
@@ -78,7 +83,13 @@ class _Followed:
             self.numbers = [x if type(x) is float else _read(x) for x in binding.numbers]
             self.values = () if any(map(_can_change_in_place, values)) else values
             self._slots = self._plain_slots(binding)
-        return True
+        return not self._bands or self._keeps_formats(bands_of(self.numbers))
+
+    def _keeps_formats(self, bands: Bands) -> bool:
+        """Whether what was proved about compact state holds for the new values too."""
+        return bands == self._bands or all(
+            verdicts(trace, bands) == verdicts(trace, self._bands) for trace in self._traces
+        )
 
     def _patch(self, values: tuple[Any, ...]) -> bool:
         """What a scheduler does on every step: it puts one positive float in another's place."""

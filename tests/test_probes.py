@@ -95,7 +95,7 @@ def test_a_wrong_probe_is_refused(label, message):
         ),
         ("lamb", ["40 bytes", "1 collective", "Lazy rows: no"]),
         ("prodigy", ["backward: no, as it reduces over the whole model"]),
-        ("adagrad --state-format int8", ["never decays", "Lazy rows: yes, automatically"]),
+        ("adagrad --state-format int8", ["may never decay", "Lazy rows: yes, automatically"]),
         ("adamw --dtype bfloat16 --state-format int8 --weight-format split8", ["3.25 bytes"]),
         ("muon", ["torch", "2 collectives"]),
     ],

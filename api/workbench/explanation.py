@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from symstep.codegen import sparsity
+from symstep.codegen.bounds import Bands, bands_of
 from symstep.codegen.compiler import STEP, plan, variant_of
 from symstep.codegen.ir import ELEMENT, GROUP_SIZE, Kind, Scope
 from symstep.codegen.program import Exchange, Program, Stage, StateSpec
-from symstep.codegen.roles import Role, roles_of
+from symstep.codegen.roles import Role, verdicts
 from symstep.codegen.storage import Storage
 from symstep.rules.language import Rule, Trace
 
@@ -44,18 +45,19 @@ def _about_optimizer(optimizer: Any) -> Iterator[str]:
     for (trace, storage), members in alike.items():
         names = [member.label().removeprefix("parameter ") for member in members]
         more = f", and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-        heading, *rest = _about(engine.rules[trace.name], trace, storage)
+        rule, group = engine.rules[trace.name], optimizer.param_groups[members[0].group]
+        heading, *rest = _about(rule, trace, storage, rule.bind(group).numbers)
         yield from ("", heading, f"Parameters: {', '.join(names[:_NAMES_SHOWN])}{more}", *rest)
 
 
-def _about(rule: Rule, trace: Trace, storage: Storage) -> Iterator[str]:
+def _about(rule: Rule, trace: Trace, storage: Storage, numbers: list[Any]) -> Iterator[str]:
     program = plan(trace, storage, STEP)
     rounding = f" ({storage.weight_format})" * storage.weight.endswith("16")
     yield f"Rule {rule.name}, on {storage.weight} weights{rounding}"
     others = any(spec.scope in (Scope.AXIS, Scope.MATRIX) for spec in program.state)
     size = sum(map(_bytes_per_element, program.state))
     yield f"State: {size:.3g} bytes a parameter" + ", and arrays of other shapes" * others
-    yield from _table([_state_row(spec, trace) for spec in program.state])
+    yield from _table([_state_row(spec, trace, bands_of(numbers)) for spec in program.state])
     fused = sum(stage.scope is not Scope.MATRIX for stage in program.kernels)
     yield f"A step: {fused} launches, moving {program.bytes_per_element:.3g} bytes a parameter"
     yield from _table([_stage_row(stage) for stage in program.stages])
@@ -69,12 +71,12 @@ def _bytes_per_element(spec: StateSpec) -> float:
     return sum(sizes) if spec.domain == ELEMENT else 0
 
 
-def _state_row(spec: StateSpec, trace: Trace) -> Sequence[str]:
+def _state_row(spec: StateSpec, trace: Trace, bands: Bands) -> Sequence[str]:
     extent = list(spec.domain.extent)
     per = _PER.get(spec.scope, f"each index of axes {extent}")
     per = f"each tensor, in the shape {extent}" if spec.scope is Scope.MATRIX else per
-    role = roles_of(trace).get(spec.key, Role.SIGNED)
-    is_exact = spec.domain == ELEMENT and role not in (Role.SIGNED, Role.UNSIGNED)
+    role = verdict.role if (verdict := verdicts(trace, bands).get(spec.key)) else Role.FADING
+    is_exact = spec.domain == ELEMENT and role is not Role.FADING
     note = f"compact only if named, as it {role}" if is_exact else ""
     return spec.key, " + ".join(part.dtype for part in spec.parts), f"for {per}", note
 
