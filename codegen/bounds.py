@@ -7,7 +7,7 @@ cover every arm of a choice.
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from math import inf
 from operator import add, mul, or_
 from typing import Any, NamedTuple
@@ -54,13 +54,12 @@ _RANGES = {
 
 def bands_of(numbers: Iterable[Any]) -> Bands:
     """The host does not see a step input or a tensor on a device, so those could be anything."""
-    seen = (x if type(x) is float or getattr(x, "is_cpu", False) else math.nan for x in numbers)
-    return tuple(_band(x if type(x) is float else float(x.item())) for x in seen)
+    return tuple(_band(x.item() if getattr(x, "is_cpu", False) else x) for x in numbers)
 
 
-def _band(x: float) -> Interval:
+def _band(x: Any) -> Interval:
     """0 and 1 go with the numbers between them."""
-    if not math.isfinite(x):
+    if not (isinstance(x, float | int) and math.isfinite(x)):
         return ANY
     return _BANDS[(bisect_left if x > 0 else bisect_right)(_EDGES, x) - 1]
 
@@ -78,7 +77,7 @@ class Bounds:
     """Signs of state are proved by induction: assume them all, and drop each that a step breaks."""
 
     def __init__(self, trace: Trace, bands: Bands) -> None:
-        self._sources = Sources(trace, operands_of)
+        self._trace, self._bands, self._sources = trace, bands, Sources(trace, operands_of)
         self._equations = {a.symbol: a.value for a in trace.assignments}
         given = dict(zip(trace.hyperparameters, bands, strict=True))
         given |= {trace.weight: ANY, trace.gradient: ANY}
@@ -89,7 +88,7 @@ class Bounds:
             assumed = {
                 v.previous: NONNEGATIVE if v in self.nonnegative else ANY for v in trace.state
             }
-            self._step(trace, given | assumed)
+            self._step(given | assumed)
             broken = {
                 v for v in self.nonnegative if (self.of(v.final) | self.of(v.initial)).low < 0
             }
@@ -106,12 +105,17 @@ class Bounds:
         """The most of its own previous value that a state can keep in one step."""
         return abs(self._line(variable.final, variable).slope).high
 
-    def _step(self, trace: Trace, given: dict[Basic, Interval]) -> None:
+    @cached_property
+    def _in_any_group(self) -> "Bounds":
+        """A model reduction also takes in groups that have other hyperparameters."""
+        return Bounds(self._trace, (ANY,) * len(self._bands))
+
+    def _step(self, given: dict[Basic, Interval]) -> None:
         self._known = given
-        self._lines = {(v.previous, v.name): _Line(ONE, ZERO) for v in trace.state}
+        self._lines = {(v.previous, v.name): _Line(ONE, ZERO) for v in self._trace.state}
         for symbol, value in self._equations.items():
             bound = self.of(value)
-            for v in (v for v in trace.state if v.name in self._sources.of(value)):
+            for v in (v for v in self._trace.state if v.name in self._sources.of(value)):
                 # This sees that `v + c * (x - v)` is `(1 - c) * v + c * x`.
                 slope, rest = self._lines[symbol, v.name] = self._line(value, v)
                 bound &= slope * self.of(v.previous) + rest
@@ -126,6 +130,8 @@ class Bounds:
             return _RANGES[name]
         if isinstance(x, sympy.Mul):
             return self._product(x.args)
+        if isinstance(x, nodes.Reduction) and x.spans_model and set(self._bands) - {ANY}:
+            return self._in_any_group.of(x)
         args = list(map(self.of, operands_of(x)))
         match x:
             case sympy.Add():
@@ -145,26 +151,25 @@ class Bounds:
                 return ZERO | args[1]
             case nodes.Total():
                 return args[0] * NONNEGATIVE
-            case nodes.Reduction():
-                return args[0] | ZERO  # An empty tensor gives 0.
-        if isinstance(x, PASSING):
+        if isinstance(x, nodes.Mean | nodes.Amax | nodes.Amin | PASSING):
             return args[0]
         return _rising(_RISING[name], args[0]) if name in _RISING else ANY
 
     def _product(self, factors: Sequence[Basic]) -> Interval:
         """A ratio such as `t / (t + 1)` is at most 1, which its parts alone do not show."""
+        bound = reduce(mul, map(self.of, factors), ONE)
         for below in (x for x in factors if x.is_Pow and x.exp is sympy.S.NegativeOne):
             for above in (x for x in factors if x is not below and self.of(x).low >= 0):
                 if self._is_at_most(above, below.base):
-                    others = [x for x in factors if x is not above and x is not below]
-                    return (self.of(above) * self.of(below) & UNIT) * self._product(others)
-        return reduce(mul, map(self.of, factors), ONE)
+                    others = (self.of(x) for x in factors if x is not above and x is not below)
+                    bound &= reduce(mul, others, UNIT)
+        return bound
 
     def _is_at_most(self, a: Basic, b: Basic) -> bool:
         """Shared terms cancel, and a power of a fraction falls as its exponent rises."""
         left, right = (sympy.Add.make_args(self._equations.get(x, x)) for x in (a, b))
         left, right = [x for x in left if x not in right], [x for x in right if x not in left]
-        if len(left) == len(right) == 1:
+        if len(left) == len(right) == 1 and left[0].is_Mul and right[0].is_Mul:
             (c, x), (d, y) = left[0].as_coeff_Mul(), right[0].as_coeff_Mul()
             is_alike = c == d and float(c) < 0 and x.is_Pow and y.is_Pow and x.base == y.base
             if is_alike and self.of(x.base) | UNIT == UNIT:
