@@ -18,6 +18,7 @@ CODES, SCALES, LOW = "_codes", "_scales", "_low"
 
 _AS_BITS = {DType.BF16: DType.I16, DType.U8: DType.I8}
 _TWO, _SIGN = 0x40000000, 0x80000000
+_LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
 
 class Part(NamedTuple):
@@ -93,9 +94,14 @@ class Codes(Encoding):
         return 18 if self.is_signed else 19
 
     @property
+    def _last_level(self) -> float:
+        """The last code's `y - 2`."""
+        return 31.5 - 2 if self.is_signed else 2**17 - 2**12 - 2
+
+    @property
     def _reach(self) -> float:
-        """Just below the last code's `y - 2`, so that no rounding carries beyond it."""
-        return (31.5 - 2 if self.is_signed else 2**17 - 2**12 - 2) * (1 - 2**-20)
+        """Just below the last level, so that no rounding carries beyond it."""
+        return self._last_level * (1 - 2**-20)
 
     def parts(self, key: str) -> tuple[Part, ...]:
         scales = key + SCALES + "".join(f"_{axis}" for axis in self.order)
@@ -135,7 +141,14 @@ class Codes(Encoding):
             sign = graph.apply(Op.SHR, graph.bitcast(value, DType.I32), 24)
             code = graph.apply(Op.OR, code, graph.apply(Op.AND, sign, 0x80))
         scale = graph.where(graph.apply(Op.EQ, largest, 0.0), 0.0, top)
-        return graph.cast(code, DType.I8), graph.apply(Op.MUL, scale, 1 / self._reach)
+        scale = graph.named(f"{name}_scale", graph.apply(Op.MUL, scale, 1 / self._reach))
+        return graph.cast(code, DType.I8), self._short_of_infinity(graph, scale)
+
+    def _short_of_infinity(self, graph: Graph, scale: Node) -> Node:
+        """The last code stands for a little more than the group's largest, and could overflow."""
+        most = _LARGEST_FLOAT32 / self._last_level
+        is_over, is_finite = graph.apply(Op.LT, most, scale), graph.apply(Op.LT, scale, math.inf)
+        return graph.where(graph.apply(Op.AND, is_over, is_finite), most, scale)
 
 
 BFLOAT16 = Encoding(DType.BF16)

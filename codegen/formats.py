@@ -47,16 +47,23 @@ def split(graph: Graph, value: Node, noise: Node | None) -> tuple[Node, Node]:
     """The nearest bfloat16, and bits whose low half is the signed residual."""
     graph.owner = "rounding"
     bits = graph.bitcast(value, DType.I32)
-    bits = graph.apply(Op.ADD, bits, noise) if noise else bits
+    if noise:
+        bits = graph.apply(Op.ADD, bits, _short_of_infinity(graph, bits, noise, 0x7F7F7F00, 8))
     bits = graph.named("bits", graph.where(graph.apply(Op.NE, value, value), 0x7FC00000, bits))
     return graph.cast(graph.apply(Op.SHR, graph.apply(Op.ADD, bits, 0x8000), 16), DType.I16), bits
+
+
+def _short_of_infinity(graph: Graph, bits: Node, noise: Node, start: int, width: int) -> Node:
+    """No noise for the last values whose nearest neighbour is finite: 2**width, from `start`."""
+    leading = graph.apply(Op.AND, bits, 2**31 - 2**width)
+    return graph.where(graph.apply(Op.EQ, leading, start), 0, noise)
 
 
 def _to_bfloat16(graph: Graph, value: Node, noise: Noise) -> Node:
     graph.owner = "rounding"
     bits = graph.named("bits", graph.bitcast(value, DType.I32))
     if noise:
-        nudge = noise(16)
+        nudge = _short_of_infinity(graph, bits, noise(16), 0x7F7F0000, 15)
     else:
         is_odd = graph.apply(Op.AND, graph.apply(Op.SHR, bits, 16), 1)
         nudge = graph.apply(Op.ADD, is_odd, 0x7FFF)
@@ -72,7 +79,7 @@ def _round_to_float16_grid(graph: Graph, value: Node, noise: Node) -> Node:
     # Subnormals have the spacing of the lowest normal binade, so they are rounded up there.
     lift = graph.where(graph.apply(Op.LT, magnitude, smallest_normal), smallest_normal, 0.0)
     bits = graph.bitcast(graph.apply(Op.ADD, magnitude, graph.named("lift", lift)), DType.I32)
-    nudged = graph.apply(Op.ADD, bits, noise)
+    nudged = graph.apply(Op.ADD, bits, _short_of_infinity(graph, bits, noise, 0x477FE000, 12))
     on_grid = graph.bitcast(graph.apply(Op.AND, nudged, -(2**13)), DType.F32)
     rounded = graph.named("rounded", graph.apply(Op.SUB, on_grid, lift))
     not_positive = graph.where(graph.apply(Op.LT, value, 0.0), graph.apply(Op.NEG, rounded), value)

@@ -151,6 +151,26 @@ def test_edited_weights_are_respected(weight_format, backend):
     torch.testing.assert_close(p, edited, rtol=2**-7, atol=1e-38, equal_nan=True)
 
 
+@pytest.mark.parametrize("state_format", COMPACT)
+def test_state_overflows_only_where_the_nearest_value_does(state_format, backend):
+    @rule
+    def last(w, g, s):
+        s.a, s.b = s.a / 2 + g, s.b / 2 + abs(g)
+        return w - s.a / s.b
+
+    largest = {"bfloat16": 0x7F7F7FFF, "int8": 0x7F7FFFFF}[state_format]
+    values = (largest - torch.arange(40)).int().view(torch.float32)
+    values = torch.cat([values, -values, torch.tensor([math.inf])])[:, None].repeat(1, 32)
+    p = torch.zeros_like(values)
+    p.grad = values
+    optimizer = symstep.Optimizer([p], last, state_format=state_format, backend=backend)
+    optimizer.step()
+    for key, exact in (("a", values), ("b", values.abs())):
+        found = decoded(optimizer, key)
+        torch.testing.assert_close(found[:-1], exact[:-1], rtol=2**-8, atol=0)
+        assert not found[-1].isfinite().any()
+
+
 def test_buffers_and_tensors_get_noise_of_their_own(backend):
     @rule
     def twins(w, g, s):

@@ -69,6 +69,24 @@ def test_stochastic_rounding_is_unbiased_between_the_two_neighbours(value, dtype
     assert abs(results.mean().item() - value) < 4 * (high - low) / 2 / count**0.5
 
 
+@pytest.mark.parametrize(
+    ("dtype", "weight_format"),
+    [(torch.float16, "stochastic")]
+    + [(torch.bfloat16, f) for f in ("stochastic", "split8", "split16")],
+    ids=str,
+)
+def test_only_what_overflows_in_torch_can_round_to_infinity(dtype, weight_format, backend):
+    largest = torch.tensor(torch.finfo(dtype).max)
+    spacing = 2**13 if dtype is torch.float16 else 2**16  # In float32's spacings.
+    offsets = torch.tensor([0, 1, spacing // 4, spacing // 2 - 100, spacing // 2 - 1, spacing - 1])
+    values = (largest.view(torch.int32) + offsets.int()).view(torch.float32)
+    values = torch.cat([values, -values]).repeat(100, 1)
+    found = rounded(values, dtype, backend, weight_format=weight_format)
+    is_finite = values.to(dtype).isfinite()
+    assert_same(found[is_finite], values.to(dtype)[is_finite])
+    assert found[~is_finite].isinf().float().mean() > 0.9
+
+
 def test_noise_differs_by_seed_step_and_parameter_and_leaves_torchs_generator(backend):
     halfway = torch.full((4096,), 1 + 2.0**-8)
     params = [torch.zeros(4096, dtype=torch.bfloat16) for _ in range(2)]
