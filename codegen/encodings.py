@@ -126,8 +126,8 @@ class Codes(Encoding):
         name = graph.owner
         magnitude = graph.call("abs", value)
         if not self.is_signed:  # The proof of its sign cannot cover state that was edited.
-            magnitude = graph.where(graph.apply(Op.LT, value, 0.0), math.nan, magnitude)
-        # As integers, floats keep their order and NaN is the largest.
+            magnitude = graph.where(graph.apply(Op.LE, 0.0, value), value, math.nan)
+        # As integers, floats keep their order and NaN is the largest. -0.0 is the least.
         largest = graph.apply(Op.GROUP_MAX, graph.bitcast(magnitude, DType.I32))
         largest = graph.named(f"{name}_largest", graph.bitcast(largest, DType.F32))
         top = _at_least(graph, largest, 2.0**-109)  # So that the gain is finite.
