@@ -140,15 +140,11 @@ class Codes(Encoding):
         if self.is_signed:
             sign = graph.apply(Op.SHR, graph.bitcast(value, DType.I32), 24)
             code = graph.apply(Op.OR, code, graph.apply(Op.AND, sign, 0x80))
-        scale = graph.where(graph.apply(Op.EQ, largest, 0.0), 0.0, top)
-        scale = graph.named(f"{name}_scale", graph.apply(Op.MUL, scale, 1 / self._reach))
-        return graph.cast(code, DType.I8), self._short_of_infinity(graph, scale)
-
-    def _short_of_infinity(self, graph: Graph, scale: Node) -> Node:
-        """The last code stands for a little more than the group's largest, and could overflow."""
-        most = _LARGEST_FLOAT32 / self._last_level
-        is_over, is_finite = graph.apply(Op.LT, most, scale), graph.apply(Op.LT, scale, math.inf)
-        return graph.where(graph.apply(Op.AND, is_over, is_finite), most, scale)
+        # The last code stands for a little more than the group's largest, and could overflow.
+        scale, most = graph.apply(Op.MUL, top, 1 / self._reach), _LARGEST_FLOAT32 / self._last_level
+        scale = graph.where(graph.apply(Op.LT, most, scale), most, scale)
+        is_zero_or_infinite = graph.apply(Op.EQ, graph.apply(Op.ADD, largest, largest), largest)
+        return graph.cast(code, DType.I8), graph.where(is_zero_or_infinite, largest, scale)
 
 
 BFLOAT16 = Encoding(DType.BF16)

@@ -19,6 +19,10 @@ WEIGHT_FORMATS = ("stochastic", "nearest", "split16", "split8")
 STATE_FORMATS = ("float32", "bfloat16", "int8")
 RANDOMLY_ROUNDED = ("stochastic", "split8")
 
+_LARGEST_FLOAT16, _LARGEST_BFLOAT16 = 65504.0, 2.0**128 - 2.0**120
+_BFLOAT16_LIMIT = 2.0**128 - 2.0**119
+"""From here on the nearest bfloat16 is infinite."""
+
 
 def decode(graph: Graph, stored: Node) -> Node:
     if stored.dtype is DType.I16:
@@ -47,26 +51,25 @@ def split(graph: Graph, value: Node, noise: Node | None) -> tuple[Node, Node]:
     """The nearest bfloat16, and bits whose low half is the signed residual."""
     graph.owner = "rounding"
     bits = graph.bitcast(value, DType.I32)
-    if noise:
-        bits = graph.apply(Op.ADD, bits, _short_of_infinity(graph, bits, noise, 0x7F7F7F00, 8))
+    if noise:  # It could carry the last 256 values below the limit over it.
+        is_within = graph.apply(Op.LT, graph.call("abs", value), _BFLOAT16_LIMIT - 2.0**112)
+        bits = graph.where(is_within, graph.apply(Op.ADD, bits, noise), bits)
     bits = graph.named("bits", graph.where(graph.apply(Op.NE, value, value), 0x7FC00000, bits))
     return graph.cast(graph.apply(Op.SHR, graph.apply(Op.ADD, bits, 0x8000), 16), DType.I16), bits
-
-
-def _short_of_infinity(graph: Graph, bits: Node, noise: Node, start: int, width: int) -> Node:
-    """No noise for the last values whose nearest neighbour is finite: 2**width, from `start`."""
-    leading = graph.apply(Op.AND, bits, 2**31 - 2**width)
-    return graph.where(graph.apply(Op.EQ, leading, start), 0, noise)
 
 
 def _to_bfloat16(graph: Graph, value: Node, noise: Noise) -> Node:
     graph.owner = "rounding"
     bits = graph.named("bits", graph.bitcast(value, DType.I32))
     if noise:
-        nudge = _short_of_infinity(graph, bits, noise(16), 0x7F7F0000, 15)
-    else:
-        is_odd = graph.apply(Op.AND, graph.apply(Op.SHR, bits, 16), 1)
-        nudge = graph.apply(Op.ADD, is_odd, 0x7FFF)
+        # Past the largest value noise could carry into infinity. This product keeps the leading
+        # bits there, overflows just where the nearest value does, and leaves a NaN one.
+        beyond = graph.bitcast(graph.apply(Op.MUL, value, 2.0**128 / _BFLOAT16_LIMIT), DType.I32)
+        is_within = graph.apply(Op.LT, graph.call("abs", value), _LARGEST_BFLOAT16)
+        nudged = graph.where(is_within, graph.apply(Op.ADD, bits, noise(16)), beyond)
+        return graph.cast(graph.named("rounded", graph.apply(Op.SHR, nudged, 16)), DType.I16)
+    is_odd = graph.apply(Op.AND, graph.apply(Op.SHR, bits, 16), 1)
+    nudge = graph.apply(Op.ADD, is_odd, 0x7FFF)
     rounded = graph.named("rounded", graph.apply(Op.SHR, graph.apply(Op.ADD, bits, nudge), 16))
     # The carry could turn a NaN into a zero or an infinity.
     return graph.cast(graph.where(graph.apply(Op.NE, value, value), 0x7FC0, rounded), DType.I16)
@@ -79,8 +82,11 @@ def _round_to_float16_grid(graph: Graph, value: Node, noise: Node) -> Node:
     # Subnormals have the spacing of the lowest normal binade, so they are rounded up there.
     lift = graph.where(graph.apply(Op.LT, magnitude, smallest_normal), smallest_normal, 0.0)
     bits = graph.bitcast(graph.apply(Op.ADD, magnitude, graph.named("lift", lift)), DType.I32)
-    nudged = graph.apply(Op.ADD, bits, _short_of_infinity(graph, bits, noise, 0x477FE000, 12))
+    nudged = graph.apply(Op.ADD, bits, noise)
     on_grid = graph.bitcast(graph.apply(Op.AND, nudged, -(2**13)), DType.F32)
-    rounded = graph.named("rounded", graph.apply(Op.SUB, on_grid, lift))
+    # Past the largest value noise could carry into infinity, so the cast takes the nearest.
+    is_within = graph.apply(Op.LT, magnitude, _LARGEST_FLOAT16)
+    rounded = graph.where(is_within, graph.apply(Op.SUB, on_grid, lift), magnitude)
+    rounded = graph.named("rounded", rounded)
     not_positive = graph.where(graph.apply(Op.LT, value, 0.0), graph.apply(Op.NEG, rounded), value)
     return graph.where(graph.apply(Op.LT, 0.0, value), rounded, not_positive)

@@ -75,16 +75,14 @@ def test_stochastic_rounding_is_unbiased_between_the_two_neighbours(value, dtype
     + [(torch.bfloat16, f) for f in ("stochastic", "split8", "split16")],
     ids=str,
 )
-def test_only_what_overflows_in_torch_can_round_to_infinity(dtype, weight_format, backend):
+def test_a_weight_overflows_just_where_it_does_in_torch(dtype, weight_format, backend):
     largest = torch.tensor(torch.finfo(dtype).max)
     spacing = 2**13 if dtype is torch.float16 else 2**16  # In float32's spacings.
-    offsets = torch.tensor([0, 1, spacing // 4, spacing // 2 - 100, spacing // 2 - 1, spacing - 1])
+    offsets = torch.tensor([0, 1, spacing - 1, *(spacing // 2 + n for n in (-256, -100, -1, 0, 1))])
     values = (largest.view(torch.int32) + offsets.int()).view(torch.float32)
     values = torch.cat([values, -values]).repeat(100, 1)
     found = rounded(values, dtype, backend, weight_format=weight_format)
-    is_finite = values.to(dtype).isfinite()
-    assert_same(found[is_finite], values.to(dtype)[is_finite])
-    assert found[~is_finite].isinf().float().mean() > 0.9
+    assert_same(found, values.to(dtype))
 
 
 def test_noise_differs_by_seed_step_and_parameter_and_leaves_torchs_generator(backend):
