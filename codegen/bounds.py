@@ -102,8 +102,27 @@ class Bounds:
         return self._known[x]
 
     def retention(self, variable: StateVariable) -> float:
-        """The most of its own previous value that a state can keep in one step."""
-        return abs(self._line(variable.final, variable).slope).high
+        """The most of its own previous value that a state can keep in one step.
+
+        A pause that hyperparameters call, as in `where(lr > 0, new, old)`, does not count. The
+        whole tensor is stored again as it was, so there is nothing new to round.
+        """
+        value = self._equations.get(variable.final, variable.final)
+        arms = [value]
+        if value.is_Piecewise and all(
+            arm.cond.free_symbols <= self._settings for arm in value.args
+        ):
+            arms = [arm for arm in operands_of(value) if arm != variable.previous]
+        return max((abs(self._line(arm, variable).slope).high for arm in arms), default=1.0)
+
+    @cached_property
+    def _settings(self) -> set[Basic]:
+        """The hyperparameters, and the equations that read nothing else."""
+        found = set(self._trace.hyperparameters)
+        for symbol, value in self._equations.items():
+            if value.free_symbols <= found:
+                found.add(symbol)
+        return found
 
     @cached_property
     def _in_any_group(self) -> "Bounds":

@@ -54,6 +54,8 @@ def dividing_by(equation):
         (lambda v, g, w, t, lr, b, d: (1 - Min(1, t / 1e9) / 2) * v + g**2, Role.FADING, True),
         (lambda v, g, w, t, lr, b, d: Max(b, 1 - (t - 1) / 1e9) * v + g**2, Role.SUM, True),
         (lambda v, g, w, t, lr, b, d: (b + Abs(g)) * v + g**2, Role.SUM, True),
+        (lambda v, g, w, t, lr, b, d: where(lr > 0, b * v + g**2, v), Role.FADING, True),
+        (lambda v, g, w, t, lr, b, d: where(g > 0, b * v + g**2, v), Role.SUM, True),
         (lambda v, g, w, t, lr, b, d: Min(v + g**2, 1), Role.SUM, True),
         (lambda v, g, w, t, lr, b, d: b * v + Max(0, 1 - t / 99) * w**2, Role.WEIGHTS, True),
         (lambda v, g, w, t, lr, b, d: b * v + (d * w - lr * g) ** 2, Role.WEIGHTS, True),
