@@ -6,6 +6,7 @@ from functools import cache
 import sympy
 from sympy import Basic
 from sympy.core.parameters import distribute
+from sympy.core.relational import Relational
 
 from symstep.rules.language import Trace, nodes
 
@@ -71,16 +72,28 @@ def ignores_zero_gradients(trace: Trace, arrays: frozenset[str]) -> bool:
 def _at_zero_gradient(trace: Trace) -> dict[Basic, Basic]:
     """The equations that come down to a number or a symbol, which is all that a proof needs."""
     values: dict[Basic, Basic] = {trace.gradient: sympy.S.Zero}
+    doubtful: set[Basic] = set()
     for assignment in trace.assignments:
+        # SymPy takes 0 / x for 0. Where x is 0 too it is NaN, which a condition would notice.
+        conditions = assignment.value.atoms(Relational)
+        values |= {x: x for x in conditions if _may_be_nan(x, doubtful)}
+        doubtful |= {assignment.symbol} if _may_be_nan(assignment.value, doubtful) else set()
         value = _substitute(assignment.value, values)
         if value.is_Atom and value is not sympy.nan:
             values[assignment.symbol] = value
     return values
 
 
+def _may_be_nan(value: Basic, doubtful: set[Basic]) -> bool:
+    is_polynomial = all(x.exp.is_Integer and x.exp > 0 for x in value.atoms(sympy.Pow))
+    functions = value.atoms(sympy.Function) - value.atoms(sympy.Abs, sympy.sign, sympy.Piecewise)
+    return not is_polynomial or bool(functions or value.free_symbols & doubtful)
+
+
 def _substitute(value: Basic, values: dict[Basic, Basic]) -> Basic:
     """A reduction still sees the other rows, so it stays as it is."""
     kept = {reduction: reduction for reduction in value.atoms(nodes.Reduction)}
+    kept |= {condition: condition for condition in value.atoms(Relational) & values.keys()}
     try:
         with distribute(False):
             return value.xreplace({s: values[s] for s in value.free_symbols & values.keys()} | kept)

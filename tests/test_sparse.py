@@ -133,3 +133,15 @@ def test_what_cannot_be_done_is_refused_before_any_write():
     with pytest.raises(ValueError, match="index out of range"):
         sgd.step()
     assert_same(snapshot(lamb), before)
+
+
+def test_a_condition_on_zero_over_zero_is_not_taken_for_one_on_zero():
+    def capped(w, g, s):
+        s.v = s.v + g**2
+        s.ratio = g / s.v
+        return w - symstep.where(s.ratio < 1, s.ratio, 1)
+
+    p = torch.zeros(2, 8)
+    p.grad = torch.tensor([[2.0], [0.0]]).expand(2, 8).to_sparse(1)
+    symstep.Optimizer([p], symstep.rule(capped), backend="torch").step()
+    assert p[:, 0].tolist() == [-0.5, -1]
