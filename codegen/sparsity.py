@@ -5,10 +5,10 @@ from functools import cache
 
 import sympy
 from sympy import Basic
-from sympy.core.parameters import distribute
 from sympy.core.relational import Relational
 
 from symstep.rules.language import Trace, nodes
+from symstep.rules.language.guards import keeping_brackets
 
 from .tasks import Contribution, Probe
 
@@ -95,7 +95,7 @@ def _substitute(value: Basic, values: dict[Basic, Basic]) -> Basic:
     kept = {reduction: reduction for reduction in value.atoms(nodes.Reduction)}
     kept |= {condition: condition for condition in value.atoms(Relational) & values.keys()}
     try:
-        with distribute(False):
+        with keeping_brackets():
             return value.xreplace({s: values[s] for s in value.free_symbols & values.keys()} | kept)
     except (TypeError, ValueError, ZeroDivisionError):  # SymPy refuses to compare with 0 / 0.
         return sympy.nan

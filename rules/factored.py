@@ -1,5 +1,7 @@
 """Rules that keep statistics for rows and columns."""
 
+from functools import reduce
+
 from sympy import Abs, Expr, Max, Min, sqrt
 
 from .language import (
@@ -64,7 +66,7 @@ def sm3(
 ) -> Descent:
     """Adagrad with one sum for each slice (Anil et al., 2019). Matches pytorch_optimizer.SM3."""
     names = [f"accumulator_{axis}" for axis in range(max(1, w.ndim))]
-    s.bound = Min(*(getattr(s, name) for name in names)) + g**2
+    s.bound = reduce(Min, (getattr(s, name) for name in names)) + g**2
     for axis, name in enumerate(names):
         setattr(s, name, amax(s.bound, over=[other for other in range(w.ndim) if other != axis]))
     s.direction = g / sqrt(s.bound + eps)

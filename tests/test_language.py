@@ -18,6 +18,7 @@ def test_sympy_is_untouched_after_tracing_and_in_other_threads():
     x, answers = sympy.Symbol("x"), []
 
     def ask():
+        assert (x.name, x.transpose(), sympy.Ne(x, x), ~(x < 1)) == ("x", x, False, x >= 1)
         answers.append((x == 1, x != 1, bool(x), 2 * (x + 1) == 2 * x + 2))
 
     def failing(w, g, s):
@@ -26,11 +27,13 @@ def test_sympy_is_untouched_after_tracing_and_in_other_threads():
         thread.join()
         return w if g else g
 
+    classes = (sympy.Basic, sympy.Expr, sympy.Add, sympy.Lt, type(sympy.exp))
+    before = [dict(vars(kind)) for kind in classes]
     with pytest.raises(RuleError):
         rule(failing)
     ask()
     assert answers == [(False, True, True, True)] * 2
-    assert "__bool__" not in vars(sympy.Expr)
+    assert [dict(vars(kind)) for kind in classes] == before
 
 
 def test_equations_are_listed_in_order_and_a_name_can_be_assigned_again():

@@ -1,13 +1,17 @@
 """Mistakes in a rule, and where the user made them."""
 
 import difflib
+import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_LIBRARIES = (sys.stdlib_module_names | {"sympy", "mpmath", "numpy", "torch"}) - {"__main__"}
+SYMPY, STANDARD, ARRAYS, LANGUAGE, USER = range(5)
+"""Whose code a frame runs."""
+_PACKAGES = {"sympy": SYMPY, "mpmath": SYMPY, "numpy": ARRAYS, "torch": ARRAYS}
 
 
 class Location(NamedTuple):
@@ -35,10 +39,26 @@ class RuleError(ValueError):
         return f"{', '.join(place)}: {self.problem}" if place else self.problem
 
 
+def owner_of(scope: dict[str, Any]) -> int:
+    """Whose code has these globals."""
+    return _owner(scope.get("__name__") or "", scope.get("__file__") or "")
+
+
+@cache
+def _owner(module: str, file: str) -> int:
+    package = module.partition(".")[0]
+    if module.startswith(f"{__package__}."):
+        return LANGUAGE
+    # By its file too, as a user's may well be called sched.py or code.py.
+    standard = os.path.join(os.path.dirname(difflib.__file__), package)
+    if package in sys.stdlib_module_names and file.startswith(standard):
+        return STANDARD
+    return _PACKAGES.get(package, USER)
+
+
 def is_user_frame(frame: FrameType) -> bool:
     """Whether a frame runs a rule's own code rather than a library's or this language's."""
-    module = frame.f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in _LIBRARIES and not module.startswith(f"{__package__}.")
+    return owner_of(frame.f_globals) == USER
 
 
 def callers() -> Iterator[FrameType]:

@@ -28,12 +28,19 @@ class _Real(Function):
     def _eval_is_extended_real(self) -> bool:
         return True
 
+    def has(self, *patterns: Any) -> bool:
+        """Asked for `Piecewise`, say no. SymPy would lift its cases out of a sum or a product."""
+        return patterns != (sympy.Piecewise,) and super().has(*patterns)
+
     def _eval_derivative(self, symbol: Basic) -> Expr:
         raise RuleError(f"`diff` cannot see into `{self}`. Differentiate one element's term.")
 
 
 class Opaque(_Real):
     """Its argument, hidden from the simplifications that are wrong for NaN."""
+
+    def _eval_derivative(self, symbol: Basic) -> Expr:
+        return self.args[0].diff(symbol)
 
     def _sympystr(self, printer: Any) -> str:
         return f"({printer._print(self.args[0])})"
@@ -200,18 +207,9 @@ _STRUCTURE = (
 )
 
 
-LARGEST_RULE = 10_000
-"""In symbols, numbers and operations. The largest rule of the catalogue has about 250."""
-
-
-def check_vocabulary(expression: Basic, size: int = 0) -> int:
-    """Raise unless every part of the expression can be compiled. Add its parts to `size`."""
+def check_vocabulary(expression: Basic) -> None:
+    """Raise unless every part of the expression can be compiled."""
     for part in sympy.preorder_traversal(expression):
-        if (size := size + 1) > LARGEST_RULE:
-            raise RuleError(
-                f"the rule has more than {LARGEST_RULE:,} symbols, numbers and operations. Name "
-                "what is used twice, as in `s.x = ...`, so that it is written out once."
-            )
         if part is sympy.nan or part is sympy.zoo or part is sympy.I:
             raise RuleError(
                 f"`{expression}` is not a real number. Look for a division by zero, or a root or "
@@ -224,4 +222,3 @@ def check_vocabulary(expression: Basic, size: int = 0) -> int:
                 f"unknown function `{type(part).__name__}`. Write it with arithmetic, `sqrt`, "
                 f"`where`, reductions and: {', '.join(f.__name__ for f in FUNCTIONS)}."
             )
-    return size

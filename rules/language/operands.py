@@ -1,16 +1,15 @@
 """What a rule's function is given, and what it returns."""
 
-import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
-from dis import opmap
 from typing import TYPE_CHECKING, Any
 
 import sympy
 from sympy import Expr, Symbol
 from sympy.logic.boolalg import Boolean
 
-from .errors import RuleError, here, is_user_frame
+from .errors import RuleError, here
+from .limits import Measures
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -31,34 +30,11 @@ class Operand(Symbol):
 
     __slots__ = ()
 
-    @property
-    def ndim(self) -> int:
-        return _asked_by_the_rule().ask_rank()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return _asked_by_the_rule().ask_shape()
-
 
 class Count(Symbol):
-    """A step count. `s.t in {1, 2}` never reaches `==`, so it is caught by its hash."""
+    """A step count. SymPy prints symbols in the order of their classes' names."""
 
     __slots__ = ()
-
-    def __hash__(self) -> int:
-        frame = sys._getframe(1)
-        is_lookup = frame.f_code.co_code[frame.f_lasti] == opmap["CONTAINS_OP"]
-        if is_lookup and TRACER.get(None) is not None and is_user_frame(frame):
-            raise RuleError(f"Python's `in` cannot see the value of `{self}`. Use `where`.")
-        return super().__hash__()
-
-
-def _asked_by_the_rule() -> "Tracer":
-    """SymPy probes for a `shape` too, and must not take the symbol for a matrix."""
-    tracer = TRACER.get(None)
-    if tracer is None or not is_user_frame(sys._getframe(2)):
-        raise AttributeError("only a rule that is being traced can ask for a shape")
-    return tracer
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +59,9 @@ class State:
     def __setattr__(self, name: str, value: Any) -> None:
         self._tracer.assign((self._names, name), value, here())
 
+    def __bool__(self) -> bool:
+        raise RuleError("`s` is never empty. Start state with `s.init`, or ask `first(s.x)`.")
+
     def init(self, **initial: Any) -> None:
         """Give state a starting value other than zero."""
         for name, value in initial.items():
@@ -102,4 +81,5 @@ def as_expression(value: Any) -> Expr:
         expression = None
     if not isinstance(expression, Expr | Boolean):
         raise RuleError(f"expected one number or SymPy expression, got {value!r}.")
+    Measures().of(expression)
     return expression

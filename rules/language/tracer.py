@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 from sympy import Expr, Symbol
-from sympy.core.parameters import distribute
 
+from .advice import explain
+from .building import Builder
 from .errors import Location, RuleError, callers, is_refusal, is_user_frame, raised_at, suggestion
-from .guards import explain, guarding_python_operators
+from .guards import Guards
 from .hyperparameters import Binding, Keyword, Slots
 from .labels import member_name, unused_name
-from .nodes import check_vocabulary
-from .operands import TRACER, Count, Descent, Names, Operand, State, as_expression
+from .operands import TRACER, Count, Descent, Names, Operand, State
 from .trace import MODEL_STEP_KEY, STEP_KEY, Assignment, Shape, StateVariable, Trace
 
 if TYPE_CHECKING:
@@ -71,7 +71,8 @@ class Tracer:
         """Of the derived rules that are running, outermost first."""
         self._schedules: set[Symbol] = set()
         self._editable: set[Key] = set()
-        self._draws, self._size = count(), 0
+        self._draws = count()
+        self._builder = Builder(self._symbols, self._assignments, (self.weight, self.gradient))
         self._answers: dict[Expr, bool] = {}
         self._sites: Counter[tuple[Any, ...]] = Counter()
         self._root: FrameType | None = None
@@ -79,10 +80,13 @@ class Tracer:
     def run(self, function: Callable[..., Any], declared_at: Location) -> Trace:
         token = TRACER.set(self)
         try:
-            with distribute(False), guarding_python_operators(self._inline):
-                result, returned_at = self._call(function, declared_at)
-                self._finish(result, returned_at)
-            return self._trace()
+            self._root, guards = sys._getframe(), Guards(self, self._builder, function)
+            with guards.installed():
+                state = State(self, self._names[0])
+                result = function(self.weight, self.gradient, state, **self._arguments)
+                self._finish(result, guards.last_line() or declared_at)
+            self._builder.check(trace := self._trace())
+            return trace
         except Exception as error:
             known = error if isinstance(error, RuleError) else RuleError(explain(error))
             location = known.location or raised_at(error) or declared_at
@@ -192,14 +196,6 @@ class Tracer:
         self._sites[stack] += 1
         return f"{stack}#{self._sites[stack]}"
 
-    def _inline(self, value: Expr, variables: set[Symbol]) -> Expr:
-        """Write out the named equations that depend on these symbols."""
-        written: dict[Symbol, Expr] = {}
-        for a in self._assignments:
-            if a.symbol not in variables and a.value.free_symbols & (variables | written.keys()):
-                written[a.symbol] = a.value.xreplace(written)
-        return value.xreplace(written)
-
     def _fresh(self, name: str, kind: type = Symbol) -> Symbol:
         """Not `real`: SymPy would take that for finite, and drop a test such as `abs(g) < oo`."""
         unused = unused_name(name, self._symbols)
@@ -255,36 +251,9 @@ class Tracer:
 
     def _expression(self, value: Any, location: Location) -> Expr:
         try:
-            expression = as_expression(value)
-            self._size = check_vocabulary(expression, self._size)
+            return self._builder.admit(value)
         except RuleError as error:
             raise RuleError(error.problem, location) from None
-        for symbol in sorted(expression.free_symbols, key=str):
-            if self._symbols.get(symbol.name) != symbol:
-                raise RuleError(
-                    f"the symbol `{symbol}` is not part of this rule. Make it a keyword argument, "
-                    "or substitute it away with `.subs`.",
-                    location,
-                )
-        return expression
-
-    def _call(self, function: Callable[..., Any], declared_at: Location) -> tuple[Any, Location]:
-        """Call the rule, and find the line that it returned from."""
-        self._root = sys._getframe()
-        frames: list[FrameType] = []
-        profiler = sys.getprofile()
-
-        def note_frame(frame: FrameType, event: str, argument: Any) -> None:
-            frames.append(frame)
-            sys.setprofile(None)
-
-        state = State(self, self._names[0])
-        if profiler is None:  # A running profiler cannot always be put back, so it is left alone.
-            sys.setprofile(note_frame)
-        result = function(self.weight, self.gradient, state, **self._arguments)
-        if frames and is_user_frame(frames[0]):
-            return result, Location(frames[0].f_code.co_filename, frames[0].f_lineno)
-        return result, declared_at
 
     def _finish(self, result: Any, location: Location) -> None:
         if result is None:
