@@ -19,12 +19,14 @@ from .language import (
     norm,
     where,
 )
+from .language.captured import captured
 from .language.composition import Inner, afterwards, compose
 from .pieces import average
 
 
 def wrapper(body: Callable[..., Any]) -> Callable[[Rule], Rule]:
     """Turn `body(w, g, s, inner, *, ...)` into a wrapper. Its keywords join the inner rule's."""
+    body = captured(body)
 
     @cache
     def wrap(rule: Rule) -> Rule:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sympy import Basic, Expr, Symbol
 
+from .captured import captured
 from .editing import (
     Edit,
     Replacing,
@@ -20,6 +21,7 @@ from .editing import (
 from .errors import Location, RuleError, here, suggestion
 from .hyperparameters import Keyword
 from .labels import member_name
+from .limits import Measures
 from .operands import State
 
 if TYPE_CHECKING:
@@ -71,7 +73,18 @@ def _is_option(base: "Rule", name: str, value: Any) -> bool:
     return bool(keyword and (keyword.is_option or value is None or isinstance(value, bool | str)))
 
 
+def _kept(value: Any) -> Any:
+    """What is put in, checked for size and safe from later changes."""
+    if isinstance(value, Basic):
+        try:
+            Measures().of(value)
+        except RuleError as error:
+            raise RuleError(error.problem, here()) from None
+    return type(value)(map(_kept, value)) if type(value) in (tuple, list) else captured(value)
+
+
 def replaced(base: "Rule", name: str | None, equations: Mapping[str, Any]) -> "Rule":
+    equations = {key: _kept(value) for key, value in equations.items()}
     return _derive(Derived(base, Replacing, equations, here()), name, dict(base.keywords))
 
 
@@ -80,13 +93,14 @@ def substituted(base: "Rule", name: str | None, pairs: Mapping[Any, Any]) -> "Ru
     passed = {"g", *base.keywords, *named_values(base.defaults)}
     for old, new in pairs.items():
         old = Symbol(old) if isinstance(old, str) else old
+        kept = _kept(new)
         problem = _refusal(base, old, new)
         if problem:
             raise RuleError(problem, location, base.name)
         if isinstance(old, Symbol) and old.name in passed:
-            arguments[old.name] = new
+            arguments[old.name] = new if _is_option(base, old.name, new) else kept
         else:
-            changes[old] = new
+            changes[old] = kept
     values = [
         *arguments.values(),
         *(x for p in changes.items() if not is_function(p[0]) for x in p),

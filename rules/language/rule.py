@@ -11,6 +11,7 @@ from typing import Any
 from sympy import Eq
 
 from .bare import BareEquations
+from .captured import captured
 from .derivation import replaced, substituted
 from .errors import Location, RuleError, here
 from .hyperparameters import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
@@ -202,7 +203,7 @@ def rule(function: Callable[..., Any]) -> Rule:
     except RuleError as error:
         raise RuleError(error.problem, location, function.__name__) from None
     doc = inspect.getdoc(function) or ""
-    made = Rule.from_function(function.__name__, function, keywords, location, doc)
+    made = Rule.from_function(function.__name__, captured(function), keywords, location, doc)
     # The tests trace the catalogue, so that importing it need not.
     if not (function.__module__ or "").startswith("symstep."):
         made.example()
