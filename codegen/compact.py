@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from math import prod
 
+from sympy import Add
+
 from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.trace import Shape
 
 from .bounds import FRACTION, Bands
 from .encodings import BFLOAT16, Codes, Encoding
 from .formats import STATE_FORMATS
+from .intervals import ANY
 from .ir import ELEMENT, GROUP_SIZE, DType
 from .program import Program
 from .roles import Role, verdicts
@@ -49,12 +52,27 @@ def encodings_for(
             continue
         if form == "bfloat16":
             chosen.append((name, BFLOAT16))
-        elif form == "int8" and order and (is_unsigned or not _is_usually_unsigned(trace, name)):
+        elif (
+            form == "int8"
+            and order
+            and (is_unsigned or not _is_usually_unsigned(trace, bands, name))
+        ):
             axes = () if list(order) == sorted(order) else order
             chosen.append((name, Codes(DType.U8 if is_unsigned else DType.I8, axes, is_linear)))
     return tuple(chosen)
 
 
-def _is_usually_unsigned(trace: Trace, name: str) -> bool:
-    """Signed codes are no way out for a second moment, as they round small values to zero."""
-    return verdicts(trace, (FRACTION,) * len(trace.hyperparameters))[name].is_unsigned
+def _is_usually_unsigned(trace: Trace, bands: Bands, name: str) -> bool:
+    """Whether only an odd decay keeps it from being a second moment.
+
+    Signed codes are no way out for that, as they round small values to zero.
+    """
+    (variable,) = (variable for variable in trace.state if variable.name == name)
+    equations = {a.symbol: a.value for a in trace.assignments}
+    terms = Add.make_args(equations.get(variable.final, variable.final))
+    decay = set().union(*(x.free_symbols for x in terms if x.has(variable.previous)))
+    for symbol in reversed(equations):
+        decay |= equations[symbol].free_symbols if symbol in decay or not decay else set()
+    pairs = zip(trace.hyperparameters, bands, strict=True)
+    usual = tuple(FRACTION if symbol in decay or band == ANY else band for symbol, band in pairs)
+    return verdicts(trace, usual)[name].is_unsigned

@@ -35,7 +35,8 @@ def lower_reduction(graph: Graph, e: nodes.Reduction, x: Node, rule: str, sum_dt
     result = fold(Fold.SUM, summand, site)
     if isinstance(e, nodes.Mean | nodes.Rms):
         count = _fold(graph, None, Fold.SUM, extent(graph, x, axes), site and f"{site} count")
-        result = graph.apply(Op.DIV, result, count)
+        # A step of empty tensors alone must not leave NaN in model-wide state.
+        result = graph.apply(Op.DIV, result, graph.call("maximum", count, 1.0) if site else count)
     return graph.call("sqrt", result) if is_root else result
 
 

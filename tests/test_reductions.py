@@ -168,3 +168,15 @@ def test_bits_do_not_depend_on_the_thread_count():
         assert torch.get_num_threads() == count
     torch.set_num_threads(threads)
     assert_same(*models)
+
+
+def test_a_step_of_empty_tensors_alone_leaves_model_wide_state_finite(backend):
+    def tracking(w, g, s):
+        s.level = s.level + symstep.rms(g, over="model")
+        return w - s.level
+
+    empty, full = torch.zeros(0, requires_grad=True), torch.zeros(2, requires_grad=True)
+    optimizer = symstep.Optimizer([empty, full], symstep.rule(tracking), backend=backend)
+    for empty.grad, full.grad in ((torch.zeros(0), None), (None, torch.full((2,), 3.0))):
+        optimizer.step()
+    assert full.tolist() == [-3, -3]

@@ -1,6 +1,8 @@
 """`optimizer.state` belongs to the user as it does in torch."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -181,3 +183,16 @@ def test_state_cannot_have_the_key_that_checkpoints_use_for_the_weights():
 
     with pytest.raises(RuleError, match=r"Rename `s\.training_weight`"):
         symstep.Optimizer(parameters(), symstep.rule(clashing))
+
+
+def test_building_an_optimizer_keeps_no_variable_of_its_caller_alive():
+    def build():
+        unrelated = torch.ones(3)
+        symstep.Optimizer(parameters(), rules.ema(rules.sgd))
+        return weakref.ref(unrelated)
+
+    gc.disable()
+    try:
+        assert build()() is None
+    finally:
+        gc.enable()

@@ -105,7 +105,7 @@ class Guards:
     def __init__(self, tracer: "Tracer", builder: Builder, function: Callable[..., Any]) -> None:
         self._tracer, self._builder = tracer, builder
         self._code = getattr(inspect.unwrap(function), "__code__", None)
-        self._frame: FrameType | None = None
+        self.frame: FrameType | None = None
         self._work_left = MOST_WORK
 
     @contextmanager
@@ -133,9 +133,9 @@ class Guards:
 
     def last_line(self) -> Location | None:
         """Where the rule's function returned, if it built any expression."""
-        if not (self._frame and is_user_frame(self._frame)):
+        if not (self.frame and is_user_frame(self.frame)):
             return None
-        return Location(self._frame.f_code.co_filename, self._frame.f_lineno)
+        return Location(self.frame.f_code.co_filename, self.frame.f_lineno)
 
     def _is_tracing(self) -> bool:
         return TRACER.get(None) is self._tracer
@@ -205,8 +205,8 @@ class Guards:
                 frame = frame.f_back
             if not self._is_tracing():
                 return original(kind, *args, **options)
-            if self._code and not self._frame:
-                self._frame = next((f for f in callers() if f.f_code is self._code), None)
+            if self._code and not self.frame:
+                self.frame = next((f for f in callers() if f.f_code is self._code), None)
             with self._at_full_speed(kind, args):
                 return self._builder.build(kind, partial(original, kind, **options), args)
 

@@ -78,9 +78,9 @@ class Tracer:
         self._root: FrameType | None = None
 
     def run(self, function: Callable[..., Any], declared_at: Location) -> Trace:
-        token = TRACER.set(self)
+        guards, token = Guards(self, self._builder, function), TRACER.set(self)
         try:
-            self._root, guards = sys._getframe(), Guards(self, self._builder, function)
+            self._root = sys._getframe()
             with guards.installed():
                 state = State(self, self._names[0])
                 result = function(self.weight, self.gradient, state, **self._arguments)
@@ -95,6 +95,7 @@ class Tracer:
             raise placed from (None if known is error else error)
         finally:
             TRACER.reset(token)
+            self._root = guards.frame = None  # A frame keeps its callers' variables alive.
 
     def read(self, key: Key, location: Location) -> Symbol:
         if key[1] in ("t", "model_t"):
