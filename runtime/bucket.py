@@ -74,7 +74,7 @@ class Bucket:
         for place, column in program.part_columns.items():
             self._host["tensors"][:, column] = self.scratch.parts[place]
         for place in program.inputs[len(program.hyperparameters) :]:
-            values = [facts.value_of(*place.key, m, groups[m.group]) for m in members]  # type: ignore[call-arg]
+            values = [facts.value_of(*place.key, m, groups[m.group]["seed"]) for m in members]  # type: ignore[call-arg]
             self._set("inputs", place, values)
 
     def set_state(self, entries: list[Entry]) -> None:

@@ -42,7 +42,6 @@ class Engine:
         self._captured: list[Plan] = []
         """A graph may be replayed after its plan was replaced, and must find that plan's memory."""
         self._needs_gradients = needs_gradients
-        self._chosen_seeds: dict[int, Any] = {}
         self._offload = Offload() if options.offload else None
         if self._offload:
             self.census.home_of = self._offload.home_of
@@ -113,16 +112,10 @@ class Engine:
             for param, member in unwanted.items():
                 self.keeper.remove(param, member.state_keys, owner.state)
 
-    def choose_seeds(self, owner: Owner, members: list[Member], find: Finder = grad_of) -> None:
-        groups, entries = owner.param_groups, self.keeper.entries(owner.state)
-        if not any(holds_state(member, entries) for member in members):
-            for number, seed in self._chosen_seeds.items():  # The counts will start again.
-                if number < len(groups) and groups[number]["seed"] is seed:
-                    groups[number]["seed"] = None
-        chosen = seeds.choose(groups, members, find, self._is_partitioned)
-        self._chosen_seeds |= chosen
-        for number, seed in chosen.items():
-            groups[number]["seed"] = seed
+    def choose_seeds(self, owner: Owner, members: list[Member]) -> None:
+        entries = self.keeper.entries(owner.state)
+        is_restart = not any(holds_state(member, entries) for member in members)
+        seeds.choose(owner.param_groups, members, is_restart)
 
     def step(self, owner: Owner, inputs: Mapping[str, Any], find: Finder = grad_of) -> None:
         self.timeline.join()
@@ -189,7 +182,7 @@ class Engine:
         self.census.last_gradients = kinds | {param: GradientKind.of(x) for param, x in found}
         candidates = self.members(owner)
         members = self._due(owner, candidates)
-        self.choose_seeds(owner, members, find)
+        self.choose_seeds(owner, members)
         step = Step(skips_nonfinite=self.options.skip_nonfinite)
         plan = self._prepare(owner, candidates, members, step)
         entries = self.keeper.entries(owner.state)

@@ -6,12 +6,11 @@ from symstep.codegen.ir import Fact
 from symstep.rules.language import RuleError
 
 from . import layout
-from .groups import Group
 from .members import Member, index_dims
-from .seeds import noise_key
+from .plain.plain_library import seed_of
 
 
-def value_of(fact: Fact, argument: int, member: Member, group: Group) -> float:
+def value_of(fact: Fact, argument: int, member: Member, seed: int) -> float:
     shape = member.home.shape
     match fact:
         case Fact.ACTIVE:
@@ -27,7 +26,7 @@ def value_of(fact: Fact, argument: int, member: Member, group: Group) -> float:
             with member.blamed():
                 raise RuleError(f"`size` asks for axis {argument}. Branch on `w.ndim` first.")
         case Fact.NOISE_KEY:
-            return noise_key(group, member)
+            return seed_of(seed, member.position)
     dims = index_dims(member.home)
     _, stride, logical_stride = dims[argument]
     if fact is Fact.INVERSE_STRIDE:

@@ -22,14 +22,17 @@ MUST_APPLY = {
 """Trainers set these in any group. They change what is minimised, so they must not vanish."""
 
 
+class ChosenSeed(int):
+    """A seed that an optimizer chose for itself, and that no other may inherit with a group."""
+
+
 def bind(group: Group, rules: Mapping[str, Rule]) -> Binding:
     """Check a group's values, which a scheduler or the user may have changed since last time."""
     require_choice("rule", group["rule"], list(rules))
     require_formats(group["state_format"], group["weight_format"])
     require_choice("lazy", group["lazy"], (False, True))
     seed, rule = group["seed"], rules[group["rule"]]
-    seeds = () if seed is None else seed if isinstance(seed, tuple | list) else (seed,)
-    if not all(type(x) is int or isinstance(x, Integral) for x in seeds):
+    if not (seed is None or isinstance(seed, int | Integral)):
         raise ValueError(f"`seed` must be an integer or None, got {seed!r}")
     for key in MUST_APPLY:
         if group.get(key) and key not in rule.keywords:
@@ -44,6 +47,8 @@ def plain(value: Any) -> Any:
     """NumPy's scalars and OmegaConf's containers as Python's, which `torch.load` accepts."""
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if type(value) is ChosenSeed:
+        return int(value)
     if type(value) is dict:
         return {key: plain(member) for key, member in value.items()}
     library = type(value).__module__.partition(".")[0]

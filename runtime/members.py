@@ -41,8 +41,6 @@ class Member:
 
     home: Home
     group: int
-    index: int
-    """Within its group."""
     position: int
     """Among all the optimizer's parameters."""
     label: partial[str]
@@ -144,7 +142,7 @@ class Census:
                     raise _about(error, name(), param) from error.__cause__
                 place = self.positions.get(param, position)
                 is_flat = self.is_flattened or is_of_fsdp1(param)
-                members.append(Member(home, number, index, place, name, trace, storage, is_flat))
+                members.append(Member(home, number, place, name, trace, storage, is_flat))
             _check_named_state(group["state_format"], rule, list(traces.values()))
         return members
 

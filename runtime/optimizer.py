@@ -24,6 +24,7 @@ from .options import Options
 from .probes import Probes
 from .settings import same_numbers
 from .state import Entry, in_float32
+from .template import has_loaded_groups
 from .views import EVALUATION, VIEW_KEY, Views
 
 
@@ -53,6 +54,8 @@ class Optimizer(torch.optim.Optimizer):
     _passed: Collection[str] | None = None
     """The keywords that the user gave, if a subclass fills in the others."""
     _backward: BackwardStepper | None = None
+    _blank: object = ()
+    """The `state` of the last checkpoint that had none."""
 
     def __init__(
         self,
@@ -118,6 +121,8 @@ class Optimizer(torch.optim.Optimizer):
         previous, count = dict(engine.rules), len(self.param_groups)
         try:
             param_group.update(self._completed(param_group))
+            if type(param_group["seed"]) is groups.ChosenSeed:
+                param_group["seed"] = None
             groups.check_new(param_group, engine.rules, engine.options)
             foreign = groups.MUST_APPLY.keys() - param_group.keys()
             super().add_param_group(param_group)
@@ -216,6 +221,13 @@ class Optimizer(torch.optim.Optimizer):
         engine, state_dict = self._engine, dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
+        if state_dict.get("state") is self._blank and has_loaded_groups(
+            state_dict["param_groups"], self.param_groups
+        ):
+            raise ValueError(
+                "A distributed checkpoint was loaded into a state_dict() from before the first "
+                "step, which has no state to fill. Load into get_optimizer_state_dict() instead."
+            )
         self._complete_groups()
         engine.timeline.join()
         try:
@@ -343,6 +355,8 @@ class Optimizer(torch.optim.Optimizer):
         self._views.save_in(entries, packed_groups)
         others = {k: v for k, v in self.state.items() if not isinstance(k, torch.Tensor)}
         packed = checkpoint.pack(self._with_unstepped(entries) | others, packed_groups)
+        if not packed["state"]:
+            self._blank = packed["state"]
         for after in self._optimizer_state_dict_post_hooks.values():
             packed = after(self, packed) or packed
         return packed

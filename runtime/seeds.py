@@ -5,61 +5,39 @@ Replicas need the same noise. No rank may wait for another, and torch's generato
 """
 
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from . import callers
-from .groups import Group
-from .homes import bits_of, is_dtensor
+from .callers import has_other_ranks
+from .groups import ChosenSeed, Group
 from .members import Member
-from .plain.plain_library import seed_of
 
-_counts: defaultdict[Hashable, Iterator[int]] = defaultdict(count)
-"""Of the optimizers that have drawn noise, for each set of ranks that build them together."""
-
-
-def noise_key(group: Group, member: Member) -> int:
-    seed = group["seed"]
-    if isinstance(seed, tuple | list):
-        seed = seed[member.index] if member.index < len(seed) else 0
-    return seed_of(seed, member.position)
+_optimizers = count()
+"""Those that have chosen a seed in this process."""
+_SEEDS_USED = "_symstep_seeds_used"
+"""An attribute of parameters. A weak reference to one would stop torch from swapping it."""
 
 
-def choose(
-    groups: Sequence[Group],
-    members: Sequence[Member],
-    find: Callable[[Tensor], Any],
-    is_partitioned: bool,
-) -> dict[int, Any]:
-    """A seed for each group without one, as soon as any of them needs it."""
-    open_groups = {n: group for n, group in enumerate(groups) if group["seed"] is None}
-    if not any(member.group in open_groups and member.draws_noise for member in members):
-        return {}
-    meshes = {m.param.device_mesh for m in members if is_dtensor(m.param)}  # type: ignore[attr-defined]
-    if not callers.has_other_ranks():
-        seed = next(_counts[None])
+def choose(groups: Sequence[Group], members: Sequence[Member], is_restart: bool) -> None:
+    """Give each group without a seed one, as soon as any of them needs it.
+
+    With `is_restart` the step counts begin again, so a seed that was chosen would repeat its noise.
+    """
+    seeds = ((n, group["seed"]) for n, group in enumerate(groups))
+    wanting = {n for n, seed in seeds if seed is None or (is_restart and type(seed) is ChosenSeed)}
+    if not any(member.group in wanting and member.draws_noise for member in members):
+        return
+    if has_other_ranks():
+        # Other ranks may build other optimizers, but not over the parameters that they replicate.
+        params = [param for number in wanting for param in groups[number]["params"]]
+        seed = max(getattr(param, _SEEDS_USED, 0) for param in params)
+        for param in params:
+            setattr(param, _SEEDS_USED, seed + 1)
+    else:
+        seed = next(_optimizers)
         if any(member.trace.uses_noise for member in members):
             seed = zlib.crc32(f"{torch.initial_seed()} {seed}".encode())
-    elif meshes or is_partitioned or any(member.is_flattened for member in members):
-        seed = next(_counts[frozenset(str(mesh.mesh.tolist()) for mesh in meshes)])
-    else:
-        # Nothing says which ranks hold this optimizer, or which of its parameters are replicated.
-        # But the replicas of a parameter have the same values and the same gradient.
-        stepped = {member.param for member in members}
-        return {
-            n: tuple(_digest(p, find(p)) if p in stepped else 0 for p in group["params"])
-            for n, group in open_groups.items()
-        }
-    return dict.fromkeys(open_groups, seed)
-
-
-def _digest(*tensors: Tensor | None) -> int:
-    """Sums of integers, which do not depend on the order of adding."""
-    dense = (x for x in tensors if x is not None and not x.is_sparse)
-    sums = [bits.sum(dtype=bits.dtype).item() for bits in map(bits_of, dense)]
-    return zlib.crc32(repr(sums).encode())
+    for number in wanting:
+        groups[number]["seed"] = ChosenSeed(seed)

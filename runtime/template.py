@@ -82,5 +82,5 @@ class Template:
 
 def has_loaded_groups(saved: Sequence[Group], live: Sequence[Group]) -> bool:
     """A number that was read from a file is another object, even if it is equal."""
-    pairs = ((x, b.get(key)) for a, b in zip(saved, live, strict=True) for key, x in a.items())
+    pairs = ((x, b.get(key)) for a, b in zip(saved, live, strict=False) for key, x in a.items())
     return any(type(x) is type(y) is float and x == y and x is not y for x, y in pairs)

@@ -38,7 +38,9 @@ class _Saved(NamedTuple):
     view: str
     weights: Weights
     checksums: Weights | None = None
-    """Of the view as it was written. A checkpoint has none."""
+    """Of the view as this optimizer last wrote it."""
+    is_loaded: bool = False
+    """If set, `weights` are a checkpoint's, and the model may hold that checkpoint's view."""
 
 
 class Views:
@@ -122,10 +124,11 @@ class Views:
         if found or saved_in:
             phase = _Phase.SHOWN if saved_in == EVALUATION else _Phase.WRITING
             weights = {param: weight.to(param.dtype) for param, weight in found.items()}
-            return Views(self._engine, _Saved(phase, saved_in, weights))
+            checksums = self._saved.checksums if self._saved else None
+            return Views(self._engine, _Saved(phase, saved_in, weights, checksums, True))
         if self.current not in (None, EVALUATION):
             self.require_training_weights("load a checkpoint of training weights")
-        if not (self._saved and self._saved.checksums):
+        if not (self._saved and self._saved.checksums) or self._saved.is_loaded:
             return Views(self._engine)
         # Weights that were loaded over the earlier view belong to this checkpoint.
         edited = _edited(self._saved.checksums)
@@ -163,12 +166,15 @@ class Views:
         self.settle()
 
     def _edits(self, owner: Owner, saved: _Saved) -> set[Tensor]:
-        if saved.checksums is not None:
-            return _edited(saved.checksums)
-        if not (changed := _unlike(saved.weights)):
-            return changed
-        write = self._engine.prepare_view(owner, View(saved.view))[1]
-        return changed & _unlike(_tried(write, saved.weights))
+        view, checksums = View(saved.view), saved.checksums or {}
+        if not saved.is_loaded:
+            # One that took another's place and state in here, as in pruning, holds the view too.
+            swapped = {p for p in owner.state if isinstance(p, Tensor)} - saved.weights.keys()
+            swapped &= set(self._engine.prepare_view(owner, view)[0] if swapped else ())
+            return _edited(checksums) | {param for param in swapped if owner.state[param]}
+        if changed := _unlike(saved.weights) - (checksums.keys() - _edited(checksums)):
+            changed &= _unlike(_tried(self._engine.prepare_view(owner, view)[1], saved.weights))
+        return changed
 
     def _behind(self, owner: Owner, edited: set[Tensor]) -> Weights | None:
         """The training weights of which the edited ones are the view, if there are such."""

@@ -1,3 +1,4 @@
+import itertools
 import os
 import tempfile
 
@@ -63,4 +64,4 @@ def seeded():
     from symstep.runtime import seeds
 
     torch.manual_seed(0)
-    seeds._counts.clear()
+    seeds._optimizers = itertools.count()

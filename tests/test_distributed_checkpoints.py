@@ -145,3 +145,12 @@ def test_a_checkpoint_from_before_a_keyword_was_added_loads(tmp_path):
     dcp.save(saved, checkpoint_id=tmp_path)
     load(twin, second, tmp_path)
     assert_same(*(o.state_dict()["state"] for o in (second, first)))
+
+
+def test_a_load_into_the_state_dict_of_a_fresh_optimizer_is_refused(tmp_path):
+    (_, first), (_, second) = pairs(BUILDERS["AdamW"])
+    run(first)
+    dcp.save(first.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(blank := second.state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="get_optimizer_state_dict"):
+        second.load_state_dict(blank)

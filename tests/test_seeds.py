@@ -39,10 +39,11 @@ def reloaded(optimizer):
         lambda optimizer: build(*params_of(optimizer)),
         lambda optimizer: build(*clones(params_of(optimizer))),
         lambda optimizer: copy.deepcopy(build(*params_of(optimizer))),
+        lambda optimizer: symstep.Optimizer(optimizer.param_groups, rules.sgd, backend="torch"),
         cleared,
         reloaded,
     ],
-    ids=["rebuilt", "over a copy", "copied", "cleared", "reloaded"],
+    ids=["rebuilt", "over a copy", "copied", "from its groups", "cleared", "reloaded"],
 )
 def test_rounding_stays_unbiased_however_often_an_optimizer_starts_afresh(restart):
     optimizer = build(torch.full((1024,), 1.5, dtype=torch.bfloat16))
@@ -54,9 +55,9 @@ def test_rounding_stays_unbiased_however_often_an_optimizer_starts_afresh(restar
 
 
 SCRIPT = """
-import sys, torch, symstep.runtime.seeds
+import itertools, sys, torch, symstep.runtime.seeds
 for seed in map(int, sys.argv[1:]):
-    symstep.runtime.seeds._counts.clear()  # As in a new process.
+    symstep.runtime.seeds._optimizers = itertools.count()  # As in a new process.
     torch.manual_seed(seed)
     for rule, dtype in [(symstep.rules.sgld, torch.float32), (symstep.rules.sgd, torch.bfloat16)]:
         p = torch.ones(64, dtype=dtype); p.grad = torch.ones_like(p)

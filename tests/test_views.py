@@ -207,3 +207,27 @@ def test_trainer_ends_with_the_best_schedule_free_model(tmp_path):
     trainer.train()
     assert trainer.state.best_model_checkpoint.endswith("-4")
     assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+
+def test_a_run_is_rolled_back_exactly_from_inside_the_view():
+    optimizer = trained(backend="torch")
+    expected = clones(params_of(optimizer))
+    optimizer.eval()
+    weights, checkpoint = through_file([params_of(optimizer), optimizer.state_dict()])
+    optimizer.train()
+    run(optimizer, steps=2)
+    torch._foreach_copy_([p.data for p in params_of(optimizer)], weights)
+    optimizer.eval()
+    optimizer.load_state_dict(checkpoint)
+    optimizer.train()
+    assert_same(params_of(optimizer), expected)
+
+
+def test_a_parameter_that_is_swapped_inside_a_view_does_not_train_on_from_the_view():
+    optimizer = trained(dtype=torch.float32, backend="torch")
+    expected, params = clones(params_of(optimizer)), optimizer.param_groups[0]["params"]
+    optimizer.eval()
+    old, (params[2],) = params[2], clones(params[2:3])
+    optimizer.state[params[2]] = optimizer.state.pop(old)
+    optimizer.train()
+    assert_close(params, expected)

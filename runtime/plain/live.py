@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import layout
 from ..homes import as_real, is_dtensor
 from ..members import Member
-from ..seeds import noise_key
 from ..state import in_float32
+from .plain_library import seed_of
 from .pure import Job, with_inputs
 
 
@@ -46,7 +46,7 @@ def jobs_of(optimizer: Any, inputs: Mapping[str, Any]) -> dict[Member, Job]:
             if (grad := param.grad) is not None:
                 grad = _whole(grad.to_dense() if grad.is_sparse else grad)
                 layout.check_gradient(grad, weight, member.label)
-            key = noise_key(groups[member.group], member)
+            key = seed_of(groups[member.group]["seed"], member.position)
             wide = member.storage.wide_state
             jobs[member] = Job(member.trace, weight, grad, state, numbers[member.group], key, wide)
     return jobs

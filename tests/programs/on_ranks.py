@@ -83,20 +83,23 @@ def ddp():
 
 
 def seeds():
-    def stepped(rule, *weights):
-        params = [x.clone() for x in weights]
+    def step(rule, *params):
         for p in params:
             p.grad = torch.ones_like(p)
-        symstep.Optimizer(params, rule, lr=1e-3, backend="torch").step()
-        return params
+        (optimizer := symstep.Optimizer(params, rule, lr=1e-3, backend="torch")).step()
+        return optimizer
 
     torch.manual_seed(dist.get_rank())
-    shared, own = torch.full((1024,), 1.5).bfloat16(), torch.randn(8).bfloat16()
+    shared, own = torch.randn(1024).bfloat16(), torch.randn(8).bfloat16()
     if not dist.get_rank():
-        stepped(rules.sgd, own, shared)
-    assert_replicated(stepped(rules.sgld, own, shared)[1:])
+        step(rules.sgd, own.clone(), shared.clone())
+    optimizer = step(rules.sgld, own, shared)
+    shared.fill_(1.5)  # The replicas begin only here.
+    optimizer.step()
+    assert_replicated([shared])
+    shared.fill_(1.5)
     for _ in range(100):
-        own, shared = stepped(rules.sgd, own, shared)
+        step(rules.sgd, own, shared)
     assert_replicated([shared])
     assert (shared.float() - 1.4).square().mean().sqrt() < 0.032  # Unbiased, it is 0.026.
 
