@@ -42,15 +42,15 @@ from symstep.rules.language import (
 if TYPE_CHECKING:
     from symstep import caffe as caffe
     from symstep import optim, paddle
+    from symstep.runtime.modes.functional import functional
     from symstep.runtime.optimizer import Optimizer
-    from symstep.runtime.plain.functional import functional
-    from symstep.runtime.unflatten import unflatten
+    from symstep.runtime.params.unflatten import unflatten
     from symstep.workbench.algorithm import latex
-    from symstep.workbench.checks import check
-    from symstep.workbench.comparison import compare
+    from symstep.workbench.check.checks import check
+    from symstep.workbench.compare.comparison import compare
     from symstep.workbench.difference import difference
     from symstep.workbench.explanation import explain
-    from symstep.workbench.exporting import export
+    from symstep.workbench.export.exporting import export
 
 __all__ = [
     "Decay",
@@ -102,14 +102,14 @@ __all__ = [
 
 _ON_DEMAND = {
     "Optimizer": "runtime.optimizer",
-    "check": "workbench.checks",
-    "compare": "workbench.comparison",
+    "check": "workbench.check.checks",
+    "compare": "workbench.compare.comparison",
     "difference": "workbench.difference",
     "explain": "workbench.explanation",
-    "export": "workbench.exporting",
-    "functional": "runtime.plain.functional",
+    "export": "workbench.export.exporting",
+    "functional": "runtime.modes.functional",
     "latex": "workbench.algorithm",
-    "unflatten": "runtime.unflatten",
+    "unflatten": "runtime.params.unflatten",
 }
 
 

@@ -51,7 +51,7 @@ def test_command(options: argparse.Namespace, start: float) -> list[str]:
     if not options.no_limits:
         command += [f"--begin-by={start + LAST_TEST_BEGINS:.0f}", f"--hang-limit={HANG}"]
     if options.rehearse:
-        return [*command, "tests/test_parity.py", "-k", "in_float64 and AdamW"]
+        return [*command, "tests/api/test_parity.py", "-k", "in_float64 and AdamW"]
     return [*command, "--device=cuda", "-k", options.k]
 
 

@@ -99,7 +99,7 @@ def _some_rows(dense: torch.Tensor) -> torch.Tensor:
 def _bytes_moved(step: Any) -> float:
     step = step.step if isinstance(step, Replay) else step
     return sum(
-        bucket.program.bytes_per_element * member.param.numel()
-        for bucket in step.__self__._engine.plans[STEP].buckets
-        for member in bucket.members
+        batch.program.bytes_per_element * bound.param.numel()
+        for batch in step.__self__._engine.plans[STEP].batches
+        for bound in batch.bound_params
     )

@@ -5,33 +5,32 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from symstep.codegen.backends import DIALECTS
 from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.rule import EXAMPLE_SHAPE
 from symstep.rules.language.trace import Shape
 
-from .bounds import bands_of
-from .compact import StateFormat, encodings_for, has_long_rows, is_state_format
-from .dialects import DIALECTS
-from .encodings import Encoding
-from .formats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
-from .graph import Graph
-from .ir import ELEMENT, DType
-from .lowering import Dataflow, lower
+from .analysis.bounds import bands_of
+from .formats.choice import StateFormat, encodings_for, has_long_rows, is_state_format
+from .formats.encodings import Encoding
+from .formats.floats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
+from .ir import ELEMENT, DType, Graph
+from .lower.step import Dataflow, lower
+from .passes.schedule import schedule
 from .program import Program
-from .schedule import schedule
-from .source import render
-from .storage import Storage, shape_for
+from .render import render
+from .signature import KernelSignature, shape_for
 from .tasks import Step, Task
 
 STEP = Step()
 
 
 @lru_cache(maxsize=2048)
-def plan(trace: Trace, storage: Storage, task: Task) -> Program:
+def compile_program(trace: Trace, signature: KernelSignature, task: Task) -> Program:
     """Lower a trace for tensors stored in this way, and cut it into stages."""
-    dataflow = lower(trace, storage, task)
+    dataflow = lower(trace, signature, task)
     try:
-        stages = schedule(dataflow, storage)
+        stages = schedule(dataflow, signature)
     except RuleError as error:
         raise RuleError(error.problem, trace.location, trace.name) from None
     return Program(
@@ -48,17 +47,19 @@ def plan(trace: Trace, storage: Storage, task: Task) -> Program:
 def compacted(
     trace: Trace,
     numbers: Sequence[Any],
-    storage: Storage,
+    signature: KernelSignature,
     wanted: StateFormat,
     shape: Shape,
     order: Shape,
-) -> Storage:
+) -> KernelSignature:
     """The storage with its state in the wanted format, wherever that is safe for these numbers."""
-    if wanted == "float32" or storage.compute is DType.F64:
-        return storage
-    rows = order if has_long_rows(shape, order, storage.sharded) else None
-    encodings = encodings_for(trace, bands_of(numbers), plan(trace, storage, STEP), wanted, rows)
-    return replace(storage, encodings=encodings)
+    if wanted == "float32" or signature.compute is DType.F64:
+        return signature
+    rows = order if has_long_rows(shape, order, signature.sharded) else None
+    encodings = encodings_for(
+        trace, bands_of(numbers), compile_program(trace, signature, STEP), wanted, rows
+    )
+    return replace(signature, encodings=encodings)
 
 
 @lru_cache
@@ -66,9 +67,9 @@ def conversion(source: Encoding, target: Encoding) -> Program:
     """One stage that reads the state "old" in one encoding, and writes "new" in another."""
     graph = Graph(DType.F64 if target.dtype is DType.F64 else DType.F32)
     value = source.decode(graph, [part.load(graph, ELEMENT) for part in source.parts("old")])
-    places = (part.place for part in target.parts("new"))
-    stores = dict(zip(places, target.encode(graph, value, None), strict=True))
-    stages = schedule(Dataflow(graph, stores, (), {}, ()), Storage())
+    refs = (part.ref for part in target.parts("new"))
+    stores = dict(zip(refs, target.encode(graph, value, None), strict=True))
+    stages = schedule(Dataflow(graph, stores, (), {}, ()), KernelSignature())
     return Program("conversion", (), stages, (), graph.names, (), ())
 
 
@@ -81,22 +82,24 @@ def variant_of(
     state_format: StateFormat = "float32",
     shape: Sequence[int] = EXAMPLE_SHAPE,
     **hyperparameters: Any,
-) -> tuple[Trace, Storage, list[Any]]:
+) -> tuple[Trace, KernelSignature, list[Any]]:
     """A rule on contiguous tensors of one dtype and shape, and its hyperparameters' numbers."""
     dtype = str(dtype).removeprefix("torch.")
     require_choice("dtype", dtype, list(STORED_AS))
     require_formats(state_format, weight_format)
     trace = rule.trace(shape := tuple(shape), **hyperparameters)
     known = shape_for(trace, shape)
-    storage = Storage(dtype, dtype, weight_format, shape=known, order=tuple(range(len(known))))
+    signature = KernelSignature(
+        dtype, dtype, weight_format, shape=known, order=tuple(range(len(known)))
+    )
     values = dict.fromkeys(rule.keywords, 1.0) | rule.defaults | hyperparameters
     numbers, order = rule.bind(values).numbers, tuple(range(len(shape)))
-    return trace, compacted(trace, numbers, storage, state_format, shape, order), numbers
+    return trace, compacted(trace, numbers, signature, state_format, shape, order), numbers
 
 
 def program_of(rule: Rule, /, **settings: Any) -> Program:
-    trace, storage, _ = variant_of(rule, **settings)
-    return plan(trace, storage, STEP)
+    trace, signature, _ = variant_of(rule, **settings)
+    return compile_program(trace, signature, STEP)
 
 
 def generate(rule: Rule, backend: str = "triton", **settings: Any) -> str:

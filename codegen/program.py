@@ -5,22 +5,24 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from .encodings import RESIDUAL_KEY, Encoding, Part
-from .grids import FLAT, Grid
+from symstep.codegen.ir import STATE
+
+from .formats.encodings import RESIDUAL_KEY, Encoding, Part
 from .ir import (
     ARRAYS,
     GRADIENT,
-    GROUP_SIZE,
+    QUANT_BLOCK,
     ROWS,
     WEIGHT,
     Domain,
     DType,
     Fold,
-    Kind,
     Node,
-    Place,
+    Ref,
     Scope,
+    Space,
 )
+from .tiling import FLAT, Tiling
 
 TABLES = {
     "tensors": DType.I64,
@@ -30,7 +32,6 @@ TABLES = {
     "partials": DType.F64,
 }
 """The arguments of every kernel."""
-STATE = (Kind.BUFFER, Kind.SCALES, Kind.SCALAR)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +40,12 @@ class Stage:
 
     domain: Domain
     """`TENSOR` has a lane for each tensor, `MATRIX` is run by torch, and the others stream."""
-    reads: Mapping[Node, Place]
+    reads: Mapping[Node, Ref]
     body: tuple[Node, ...]
-    writes: Mapping[Place, Node]
-    guards: Mapping[Node | Place, Node]
-    """A read, an operation or a write is skipped for a tensor whose guard, a read, is zero."""
-    grid: Grid | None
+    writes: Mapping[Ref, Node]
+    predicates: Mapping[Node | Ref, Node]
+    """A read, an operation or a write is skipped for a tensor whose predicate, a read, is zero."""
+    tiling: Tiling | None
 
     @property
     def scope(self) -> Scope:
@@ -53,14 +54,14 @@ class Stage:
     @property
     def narrowest(self) -> int:
         """The bytes of the narrowest element that it moves."""
-        accesses = (*self.reads.items(), *((x, place) for place, x in self.writes.items()))
-        return min((x.dtype.size for x, place in accesses if place.kind in ARRAYS), default=4)
+        accesses = (*self.reads.items(), *((x, ref) for ref, x in self.writes.items()))
+        return min((x.dtype.size for x, ref in accesses if ref.space in ARRAYS), default=4)
 
 
 class Transfer(NamedTuple):
     key: str
     fold: Fold
-    place: Place
+    ref: Ref
     """Holds the tensor's share before, and the result after."""
     axes: tuple[int, ...] = ()
     """The sharded axes that it spans. With none, it spans the model."""
@@ -94,11 +95,11 @@ class StateSpec(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _parts(key: str, encoding: Encoding | None) -> tuple[Part, ...]:
-    return encoding.parts(key) if encoding else (Part(Place(Kind.SCALAR, key), DType.F64),)
+    return encoding.parts(key) if encoding else (Part(Ref(Space.SCALAR, key), DType.F64),)
 
 
-class GridColumns(NamedTuple):
-    """Where the tensor table keeps a grid's sizes, and a tensor's range of its blocks."""
+class TilingColumns(NamedTuple):
+    """Where the tensor table keeps a tiling's sizes, and a tensor's range of its blocks."""
 
     sizes: range
     first_block: int
@@ -109,7 +110,7 @@ class GridColumns(NamedTuple):
 class Program:
     """Everything that a back end and the runtime need to know about one variant of a rule.
 
-    A row of the tensor table holds `addresses`, then `grid_columns`, then `part_columns`.
+    A row of the tensor table holds `addresses`, then `tiling_columns`, then `part_columns`.
     """
 
     name: str
@@ -142,7 +143,7 @@ class Program:
 
     @cached_property
     def state_keys(self) -> tuple[str, ...]:
-        return tuple(part.place.key for spec in self.state for part in spec.parts)
+        return tuple(part.ref.name for spec in self.state for part in spec.parts)
 
     @property
     def array_state(self) -> frozenset[str]:
@@ -156,74 +157,74 @@ class Program:
         return f"each step needs `{inputs[0]}`" if inputs else self.why_not_in_parts
 
     @cached_property
-    def addresses(self) -> list[Place]:
-        rows = [ROWS] if any(stage.grid and stage.grid.rows for stage in self.kernels) else []
-        return [WEIGHT, GRADIENT, *rows, *self.places(*STATE, Kind.SCRATCH)]
+    def addresses(self) -> list[Ref]:
+        rows = [ROWS] if any(stage.tiling and stage.tiling.rows for stage in self.kernels) else []
+        return [WEIGHT, GRADIENT, *rows, *self.refs(*STATE, Space.SCRATCH)]
 
     @cached_property
-    def grid_columns(self) -> dict[Grid, GridColumns]:
-        """In the order of their blocks. The flat grid's come first, so they count from zero."""
-        grids = dict.fromkeys(stage.grid for stage in self.kernels if stage.grid)
+    def tiling_columns(self) -> dict[Tiling, TilingColumns]:
+        """In the order of their blocks. The flat tiling's come first, so they count from zero."""
+        tilings = dict.fromkeys(stage.tiling for stage in self.kernels if stage.tiling)
         columns, at = {}, len(self.addresses)
-        for grid in sorted(grids, key=lambda grid: grid != FLAT):
-            sizes = range(at, at + len(grid.dims))
-            columns[grid], at = GridColumns(sizes, sizes.stop, sizes.stop + 1), sizes.stop + 2
+        for tiling in sorted(tilings, key=lambda tiling: tiling != FLAT):
+            sizes = range(at, at + len(tiling.dims))
+            columns[tiling], at = TilingColumns(sizes, sizes.stop, sizes.stop + 1), sizes.stop + 2
         return columns
 
     @cached_property
-    def part_columns(self) -> dict[Place, int]:
+    def part_columns(self) -> dict[Ref, int]:
         """For each scratch that is still to be folded, where the number of its parts is."""
-        start = len(self.addresses) + sum(len(grid.dims) + 2 for grid in self.grid_columns)
-        unfolded = (place for place in self.places(Kind.SCRATCH) if place.key.fold)
-        return {place: column for column, place in enumerate(unfolded, start)}
+        start = len(self.addresses) + sum(len(tiling.dims) + 2 for tiling in self.tiling_columns)
+        unfolded = (ref for ref in self.refs(Space.SCRATCH) if ref.fold)
+        return {ref: column for column, ref in enumerate(unfolded, start)}
 
     @property
     def row_width(self) -> int:
-        grids = sum(len(grid.dims) + 2 for grid in self.grid_columns)
-        return len(self.addresses) + grids + len(self.part_columns)
+        tilings = sum(len(tiling.dims) + 2 for tiling in self.tiling_columns)
+        return len(self.addresses) + tilings + len(self.part_columns)
 
     @cached_property
-    def inputs(self) -> list[Place]:
+    def inputs(self) -> list[Ref]:
         """The columns of the input table."""
-        hyperparameters = [Place(Kind.HYPERPARAMETER, name) for name in self.hyperparameters]
-        return hyperparameters + self.places(Kind.FACT)
+        hyperparameters = [Ref(Space.HYPERPARAMETER, name) for name in self.hyperparameters]
+        return hyperparameters + self.refs(Space.FACT)
 
     @cached_property
-    def slots(self) -> list[Place]:
-        return self.places(Kind.SLOT)
+    def slots(self) -> list[Ref]:
+        return self.refs(Space.SLOT)
 
     @cached_property
-    def partials(self) -> list[Place]:
-        return self.places(Kind.PARTIAL)
+    def partials(self) -> list[Ref]:
+        return self.refs(Space.PARTIAL)
 
     @cached_property
-    def writers(self) -> dict[Place, Stage]:
-        return {place: stage for stage in self.kernels for place in stage.writes}
+    def writers(self) -> dict[Ref, Stage]:
+        return {ref: stage for stage in self.kernels for ref in stage.writes}
 
     @property
     def bytes_per_element(self) -> float:
         """The memory traffic of the fused stages, on a step that takes every branch."""
         return sum(
-            node.dtype.size / GROUP_SIZE if place.kind is Kind.SCALES else node.dtype.size
-            for stage, place, node in self._accesses()
+            node.dtype.size / QUANT_BLOCK if ref.space is Space.SCALES else node.dtype.size
+            for stage, ref, node in self._accesses()
             if stage.scope is Scope.ELEMENT
-            and place.kind in ARRAYS
-            and (place.kind is not Kind.SCRATCH or place.key.domain == stage.domain)
+            and ref.space in ARRAYS
+            and (ref.space is not Space.SCRATCH or ref.domain == stage.domain)
         )
 
-    def column(self, place: Place) -> int:
+    def column(self, ref: Ref) -> int:
         """The column of a place in whichever table holds it, or holds its address."""
-        return self._columns[place]
+        return self._columns[ref]
 
-    def places(self, *kinds: Kind) -> list[Place]:
-        return list(dict.fromkeys(place for _, place, _ in self._accesses() if place.kind in kinds))
+    def refs(self, *kinds: Space) -> list[Ref]:
+        return list(dict.fromkeys(ref for _, ref, _ in self._accesses() if ref.space in kinds))
 
     @cached_property
-    def _columns(self) -> dict[Place, int]:
+    def _columns(self) -> dict[Ref, int]:
         tables = self.addresses, self.inputs, self.slots, self.partials
-        return {place: n for table in tables for n, place in enumerate(table)}
+        return {ref: n for table in tables for n, ref in enumerate(table)}
 
-    def _accesses(self) -> Iterator[tuple[Stage, Place, Node]]:
+    def _accesses(self) -> Iterator[tuple[Stage, Ref, Node]]:
         for stage in self.kernels:
-            yield from ((stage, place, node) for node, place in stage.reads.items())
-            yield from ((stage, place, node) for place, node in stage.writes.items())
+            yield from ((stage, ref, node) for node, ref in stage.reads.items())
+            yield from ((stage, ref, node) for ref, node in stage.writes.items())

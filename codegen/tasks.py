@@ -7,7 +7,7 @@ from sympy import Expr
 
 from symstep.rules.language.nodes import Reduction
 
-from .ir import Kind, Place
+from .ir import Ref, Space
 
 
 class Contribution(NamedTuple):
@@ -24,8 +24,8 @@ class Probe(NamedTuple):
     value: Expr
 
     @property
-    def place(self) -> Place:
-        return Place(Kind.SLOT, self.label)
+    def ref(self) -> Ref:
+        return Ref(Space.SLOT, self.label)
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,25 @@
 """The catalogue: published optimizers, one family to a file."""
 
 from .accumulators import adadelta, adagrad, madgrad, rmsprop
+from .adam_variants import adabelief, adam_atan2, adan, ademamix, adopt, mars, stable_adamw
 from .averages import model_average
-from .classic import (
+from .descent import asgd, sgd, sgld
+from .factored import adafactor, adamp, sm3
+from .follow_the_leader import ftrl, ftrl_power
+from .language import Rule
+from .layerwise import lamb, lars, novograd
+from .moments import adam, adamax, adamw, nadam, radam
+from .orthogonal import muon, normuon
+from .paddle_caffe import (
     adam_early_eps,
     adamax_early_eps,
     lars_momentum,
     rmsprop_graves,
     scaled_momentum,
 )
-from .descent import asgd, sgd, sgld
-from .factored import adafactor, adamp, sm3
-from .language import Rule
-from .layerwise import lamb, lars, novograd
-from .leaders import ftrl, ftrl_power
-from .moments import adam, adamax, adamw, nadam, radam
-from .orthogonal import muon, normuon
 from .preconditioned import soap
 from .signs import lion, rprop, sign_sgd
 from .untuned import prodigy, schedule_free_adamw, schedule_free_sgd
-from .variants import adabelief, adam_atan2, adan, ademamix, adopt, mars, stable_adamw
 from .wrappers import (
     adaptively_clipped,
     cautious,

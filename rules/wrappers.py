@@ -19,8 +19,8 @@ from .language import (
     norm,
     where,
 )
-from .language.captured import captured
 from .language.composition import Inner, afterwards, compose
+from .language.tracing.captured import captured
 from .pieces import average
 
 

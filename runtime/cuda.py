@@ -28,7 +28,7 @@ def upload(table: torch.Tensor, host: torch.Tensor) -> None:
 
 
 class Uploads:
-    """Sends a bucket's tables. A captured graph sends its own copy of them on every replay."""
+    """Sends a batch's tables. A captured graph sends its own copy of them on every replay."""
 
     def __init__(self, tables: dict[str, torch.Tensor], hosts: dict[str, torch.Tensor]) -> None:
         self._tables, self._hosts = tables, hosts

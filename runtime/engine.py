@@ -8,23 +8,26 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.compiler import STEP
-from symstep.codegen.inverse import training_weight
-from symstep.codegen.storage import Rows
+from symstep.codegen.lower.inverse import training_weight
+from symstep.codegen.signature import Rows
 from symstep.codegen.tasks import Start, Step, Task, View
 from symstep.rules.language import Rule
 
-from . import backends, callers, checkpoint, cuda, flat, layout, refusals, seeds
-from .gradients import Finder
-from .homes import ComplexHome
-from .keeper import StateKeeper
-from .members import Census, GradientKind, Member
-from .offload import Offload
+from . import callers, cuda
+from .backends import choice
+from .launch.gradients import Finder
+from .modes.offload import Offload
+from .modes.probes import Probes
 from .options import Options
-from .plan import Plan
-from .probes import Probes
-from .state import Entry, holds_state
-from .template import Template
-from .watch import grad_of
+from .params import flat, layout, refusals, seeds
+from .params.adapters import ComplexAdapter
+from .params.bind import Binder, BoundParam, GradientKind
+from .params.validity import grad_of
+from .plan import LaunchPlan
+from .state import checkpoint
+from .state.allocate import ParamState, holds_state
+from .state.keeper import StateKeeper
+from .state.template import Template
 
 Owner = torch.optim.Optimizer
 """Has the groups and the state. Loading replaces both, so they are never kept here."""
@@ -35,20 +38,20 @@ class Engine:
 
     def __init__(self, options: Options, keeper: StateKeeper, needs_gradients: bool) -> None:
         self.options, self.keeper, self.probes = options, keeper, Probes()
-        self.census = Census(takes_frozen=not needs_gradients)
-        self.plans: dict[Task, Plan] = {}
+        self.binder = Binder(takes_frozen=not needs_gradients)
+        self.plans: dict[Task, LaunchPlan] = {}
         self.timeline = cuda.Timeline()
         self.template: Template | None = None
-        self._captured: list[Plan] = []
+        self._captured: list[LaunchPlan] = []
         """A graph may be replayed after its plan was replaced, and must find that plan's memory."""
         self._needs_gradients = needs_gradients
         self._offload = Offload() if options.offload else None
         if self._offload:
-            self.census.home_of = self._offload.home_of
+            self.binder.adapter_for = self._offload.adapter_for
         wrapper = callers.zero_redundancy_optimizer()
         self._is_partitioned = wrapper is not None and wrapper.world_size > 1
         if self._is_partitioned:
-            self.census.positions = {param: n for n, param in enumerate(wrapper._all_params)}
+            self.binder.positions = {param: n for n, param in enumerate(wrapper._all_params)}
 
     def __getstate__(self) -> dict[str, Any]:
         """Addresses and version counts mean nothing in a copy."""
@@ -56,43 +59,45 @@ class Engine:
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return self.census.rules
+        return self.binder.rules
 
-    def members(self, owner: Owner, first_group: int = 0) -> list[Member]:
+    def bound_params(self, owner: Owner, first_group: int = 0) -> list[BoundParam]:
         """All parameters that may come to be stepped, checked in full."""
-        self.census.is_flattened |= callers.is_under_deepspeed()
-        members = self.census.members(owner.param_groups, owner.state, first_group)
-        refusals.check(members, self.rules, self.options, self._is_partitioned)
-        self.timeline.join({member.param.device for member in members})
-        return members
+        self.binder.is_flattened |= callers.is_under_deepspeed()
+        bound_params = self.binder.bound_params(owner.param_groups, owner.state, first_group)
+        refusals.check(bound_params, self.rules, self.options, self._is_partitioned)
+        self.timeline.join({bound.param.device for bound in bound_params})
+        return bound_params
 
     def admit(self, owner: Owner, first_group: int) -> None:
         """Check new groups in full, and only then move their parameters."""
-        members = self.members(owner, first_group)
-        self._check_disjoint(members)
-        for device in {member.local.device for member in members}:
-            backends.choose(self.options.backend, device)
+        bound_params = self.bound_params(owner, first_group)
+        self._check_disjoint(bound_params)
+        for device in {bound.local.device for bound in bound_params}:
+            choice.choose(self.options.backend, device)
         if self.options.flatten:
-            for home in (m.home for m in members if isinstance(m.home, ComplexHome)):
-                del home.local  # It would count as an alias of its parameter.
-            flat.flatten(owner.param_groups, first_group, [member.param for member in members])
+            for adapter in (
+                m.adapter for m in bound_params if isinstance(m.adapter, ComplexAdapter)
+            ):
+                del adapter.local  # It would count as an alias of its parameter.
+            flat.flatten(owner.param_groups, first_group, [bound.param for bound in bound_params])
 
-    def stateful(self, owner: Owner) -> list[Member]:
-        """The members that have state, once that fits the present settings."""
+    def stateful(self, owner: Owner) -> list[BoundParam]:
+        """The bound parameters that have state, once that fits the present settings."""
         self.timeline.join()
         if plan := self.fitting(owner, STEP):
-            return list(plan.members)
+            return list(plan.bound_params)
         entries = self.keeper.entries(owner.state)
-        members = [member for member in self.members(owner) if holds_state(member, entries)]
-        self.keeper.conform(members, owner.state)
-        return members
+        bound_params = [bound for bound in self.bound_params(owner) if holds_state(bound, entries)]
+        self.keeper.conform(bound_params, owner.state)
+        return bound_params
 
     def offer_template(self, owner: Owner) -> Template:
         """Give every parameter state for a distributed checkpoint. The run does not change."""
         template = self.template = self.template or Template()
-        members, before = self.members(owner), self.keeper.entries(owner.state)
-        self.keeper.conform(members, owner.state)
-        template.offer(members, before, owner.state | self.keeper.entries(owner.state))
+        bound_params, before = self.bound_params(owner), self.keeper.entries(owner.state)
+        self.keeper.conform(bound_params, owner.state)
+        template.offer(bound_params, before, owner.state | self.keeper.entries(owner.state))
         return template
 
     def withdraw_template(self, owner: Owner, keeps_loaded: bool = True) -> None:
@@ -105,17 +110,17 @@ class Engine:
             if keeps_loaded:
                 filled = {p: template.filled(p, entries.get(p, {})) for p in template.fresh}
                 loaded = [m for m in template.fresh.values() if holds_state(m, filled)]
-                for member in loaded:
-                    checkpoint.check_keys(filled[member.param], member, self.rules)
+                for bound in loaded:
+                    checkpoint.check_keys(filled[bound.param], bound, self.rules)
                 unwanted = {p: m for p, m in unwanted.items() if not holds_state(m, filled)}
         finally:
-            for param, member in unwanted.items():
-                self.keeper.remove(param, member.state_keys, owner.state)
+            for param, bound in unwanted.items():
+                self.keeper.remove(param, bound.state_keys, owner.state)
 
-    def choose_seeds(self, owner: Owner, members: list[Member]) -> None:
+    def choose_seeds(self, owner: Owner, bound_params: list[BoundParam]) -> None:
         entries = self.keeper.entries(owner.state)
-        is_restart = not any(holds_state(member, entries) for member in members)
-        seeds.choose(owner.param_groups, members, is_restart)
+        is_restart = not any(holds_state(bound, entries) for bound in bound_params)
+        seeds.choose(owner.param_groups, bound_params, is_restart)
 
     def step(self, owner: Owner, inputs: Mapping[str, Any], find: Finder = grad_of) -> None:
         self.timeline.join()
@@ -125,14 +130,19 @@ class Engine:
             self._step(owner, inputs, find)
             return
         plan = self.fitting(owner, STEP)
-        members = plan.members if plan else self.members(owner)
-        at_once = self.options.skip_nonfinite or any(m.program.why_not_in_parts for m in members)
-        homes, work = [member.home for member in members], partial(self._step, owner, inputs)
-        self._offload.run(homes, find if self._needs_gradients else None, work, at_once)
+        bound_params = plan.bound_params if plan else self.bound_params(owner)
+        at_once = self.options.skip_nonfinite or any(
+            m.program.why_not_in_parts for m in bound_params
+        )
+        adapters, work = (
+            [bound.adapter for bound in bound_params],
+            partial(self._step, owner, inputs),
+        )
+        self._offload.run(adapters, find if self._needs_gradients else None, work, at_once)
 
     def view_names(self, owner: Owner) -> list[str]:
         plan = self.fitting(owner, STEP)
-        traces = plan.traces if plan else [member.trace for member in self.members(owner)]
+        traces = plan.traces if plan else [bound.trace for bound in self.bound_params(owner)]
         return list(dict.fromkeys(name for trace in traces for name in trace.views))
 
     def prepare_view(self, owner: Owner, view: View) -> tuple[list[Tensor], Callable[[], None]]:
@@ -143,19 +153,19 @@ class Engine:
                 "Under ZeroRedundancyOptimizer a view would cover only this rank's part."
             )
         if not (plan := self.fitting(owner, view)):
-            having = [member for member in self.members(owner) if view.name in member.trace.views]
+            having = [bound for bound in self.bound_params(owner) if view.name in bound.trace.views]
             if view.is_inverse:
                 having = [m for m in having if training_weight(m.trace, view.name) is not None]
             entries = self.keeper.entries(owner.state)
-            members = [member for member in having if holds_state(member, entries)]
-            plan = self._prepare(owner, having, members, view)
+            bound_params = [bound for bound in having if holds_state(bound, entries)]
+            plan = self._prepare(owner, having, bound_params, view)
         work = partial(self._run, plan, owner, {})
         write = partial(work, grad_of)
         if self._offload:
-            write = partial(self._offload.run, [m.home for m in plan.members], None, work)
+            write = partial(self._offload.run, [m.adapter for m in plan.bound_params], None, work)
         return plan.candidates, write
 
-    def fitting(self, owner: Owner, task: Task) -> Plan | None:
+    def fitting(self, owner: Owner, task: Task) -> LaunchPlan | None:
         plan = self.plans.pop(task, None)
         if not (plan and plan.fits(owner.param_groups, owner.state)):
             return None
@@ -170,62 +180,62 @@ class Engine:
         elif cuda.is_capturing():
             self._captured.append(plan)
         self.plans[STEP] = plan
-        self.probes.note(plan.buckets)
+        self.probes.note(plan.batches)
 
-    def _prepare_step(self, owner: Owner, find: Finder) -> Plan:
+    def _prepare_step(self, owner: Owner, find: Finder) -> LaunchPlan:
         cuda.refuse_capture("take an ordinary step first, and again after a load or other change")
         self.plans.clear()
         params = {param for group in owner.param_groups for param in group["params"]}
         self.keeper.forget_all_but(params.union(owner.state))
-        kinds = {p: kind for p, kind in self.census.last_gradients.items() if p in params}
+        kinds = {p: kind for p, kind in self.binder.last_gradients.items() if p in params}
         found = ((param, grad) for param in params if (grad := find(param)) is not None)
-        self.census.last_gradients = kinds | {param: GradientKind.of(x) for param, x in found}
-        candidates = self.members(owner)
-        members = self._due(owner, candidates)
-        self.choose_seeds(owner, members)
+        self.binder.last_gradients = kinds | {param: GradientKind.of(x) for param, x in found}
+        candidates = self.bound_params(owner)
+        bound_params = self._due(owner, candidates)
+        self.choose_seeds(owner, bound_params)
         step = Step(skips_nonfinite=self.options.skip_nonfinite)
-        plan = self._prepare(owner, candidates, members, step)
+        plan = self._prepare(owner, candidates, bound_params, step)
         entries = self.keeper.entries(owner.state)
-        if unstarted := [m for m in _lazy_members(plan) if not _has_started(m, entries)]:
+        if unstarted := [m for m in _lazy_bound_params(plan) if not _has_started(m, entries)]:
             self._run(self._prepare(owner, unstarted, unstarted, Start()), owner, {}, find)
         return plan
 
-    def _due(self, owner: Owner, candidates: list[Member]) -> list[Member]:
+    def _due(self, owner: Owner, candidates: list[BoundParam]) -> list[BoundParam]:
         """As in torch, a parameter gets its state with its first gradient."""
         entries = self.keeper.entries(owner.state)
         due = {m for m in candidates if holds_state(m, entries) or m.param.grad is not None}
         # Model-wide state moves on while all of its rule's parameters rest, so one must hold it.
         holders = {m.trace.name: m for m in candidates if due and m.has_model_wide_state}
         due |= {holders[name] for name in holders.keys() - {m.trace.name for m in due}}
-        return [member for member in candidates if member in due or not self._needs_gradients]
+        return [bound for bound in candidates if bound in due or not self._needs_gradients]
 
     def _prepare(
-        self, owner: Owner, candidates: list[Member], members: list[Member], task: Task
-    ) -> Plan:
-        self._check_disjoint(members)
+        self, owner: Owner, candidates: list[BoundParam], bound_params: list[BoundParam], task: Task
+    ) -> LaunchPlan:
+        self._check_disjoint(bound_params)
         groups, backend = owner.param_groups, self.options.backend
-        plan = Plan(
-            groups, self.rules, members, backend, task, self._needs_gradients, self.probes.of
+        plan = LaunchPlan(
+            groups, self.rules, bound_params, backend, task, self._needs_gradients, self.probes.of
         )
-        plan.attach(groups, owner.state, self.keeper.conform(members, owner.state), candidates)
+        plan.attach(groups, owner.state, self.keeper.conform(bound_params, owner.state), candidates)
         return plan
 
-    def _run(self, plan: Plan, owner: Owner, inputs: Mapping[str, Any], find: Finder) -> None:
+    def _run(self, plan: LaunchPlan, owner: Owner, inputs: Mapping[str, Any], find: Finder) -> None:
         self.plans.pop(plan.task, None)
         if not plan.run(owner.param_groups, owner.state, inputs, find):
             raise RuntimeError("The parameters changed while their step was being prepared.")
         if isinstance(plan.task, View):
             self.plans[plan.task] = plan
 
-    def _check_disjoint(self, members: list[Member]) -> None:
-        tensors = [member.param if self._offload else member.local for member in members]
-        layout.check_disjoint(tensors, lambda row: members[row].label())
+    def _check_disjoint(self, bound_params: list[BoundParam]) -> None:
+        tensors = [bound.param if self._offload else bound.local for bound in bound_params]
+        layout.check_disjoint(tensors, lambda row: bound_params[row].label())
 
 
-def _lazy_members(plan: Plan) -> list[Member]:
-    lazy = (b for b in plan.buckets if any(grid.rows is Rows.LISTED for grid in b.blocks))
-    return [member for bucket in lazy for member in bucket.members]
+def _lazy_bound_params(plan: LaunchPlan) -> list[BoundParam]:
+    lazy = (b for b in plan.batches if any(tiling.rows is Rows.LISTED for tiling in b.blocks))
+    return [bound for batch in lazy for bound in batch.bound_params]
 
 
-def _has_started(member: Member, entries: Mapping[Tensor, Entry]) -> bool:
-    return all(entries[member.param][spec.flag] for spec in member.program.state if spec.flag)
+def _has_started(bound: BoundParam, entries: Mapping[Tensor, ParamState]) -> bool:
+    return all(entries[bound.param][spec.flag] for spec in bound.program.state if spec.flag)

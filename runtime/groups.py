@@ -8,7 +8,7 @@ from typing import Any
 
 from symstep.codegen.compiler import require_choice, require_formats
 from symstep.rules.language import Rule
-from symstep.rules.language.hyperparameters import Binding
+from symstep.rules.language.keywords import Binding
 
 from .options import Options
 

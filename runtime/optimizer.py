@@ -8,23 +8,25 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from symstep.codegen.compact import StateFormat
 from symstep.codegen.compiler import STEP, require_choice
+from symstep.codegen.formats.choice import StateFormat
 from symstep.rules.language import Rule
-from symstep.rules.language.hyperparameters import refuse_unknown
+from symstep.rules.language.keywords import refuse_unknown
 
-from . import backward, callers, checkpoint, cuda, groups
-from .backward import BackwardStepper
+from . import callers, cuda, groups
 from .engine import Engine
-from .gradients import Finder
 from .groups import Group
-from .keeper import StateKeeper
-from .members import Member
+from .launch.gradients import Finder
+from .launch.hyperparameters import same_numbers
+from .modes import in_backward
+from .modes.in_backward import BackwardStepper
+from .modes.probes import Probes
 from .options import Options
-from .probes import Probes
-from .settings import same_numbers
-from .state import Entry, in_float32
-from .template import has_loaded_groups
+from .params.bind import BoundParam
+from .state import checkpoint
+from .state.allocate import ParamState, in_float32
+from .state.keeper import StateKeeper
+from .state.template import has_loaded_groups
 from .views import EVALUATION, VIEW_KEY, Views
 
 
@@ -132,7 +134,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._admit(count)
         except BaseException:
             del self.param_groups[count:]
-            engine.census.rules = previous
+            engine.binder.rules = previous
             param_group.clear()
             param_group.update(given)
             raise
@@ -167,7 +169,7 @@ class Optimizer(torch.optim.Optimizer):
     def probe(self, *labels: str) -> None:
         """Measure these on every step from now: "trust", "rms(update)". With none, stop."""
         probes = Probes(labels)
-        probes.check({member.trace for member in self._engine.members(self)})
+        probes.check({bound.trace for bound in self._engine.bound_params(self)})
         self._engine.probes = probes
         self._engine.plans.clear()
 
@@ -231,11 +233,11 @@ class Optimizer(torch.optim.Optimizer):
         self._complete_groups()
         engine.timeline.join()
         try:
-            merged, state, members = checkpoint.restore(
-                state_dict, self.param_groups, engine.census, engine.template
+            merged, state, bound_params = checkpoint.restore(
+                state_dict, self.param_groups, engine.binder, engine.template
             )
             views = self._views.after_loading(
-                merged, state, {name for member in members for name in member.trace.views}
+                merged, state, {name for bound in bound_params for name in bound.trace.views}
             )
         except ValueError:
             engine.withdraw_template(self, keeps_loaded=False)
@@ -245,7 +247,7 @@ class Optimizer(torch.optim.Optimizer):
         loaded = {"state": defaultdict(dict, state), "param_groups": merged, "_views": views}
         try:
             vars(self).update(loaded)  # All at once, whenever an interrupt comes.
-            engine.keeper.adopt(members, self.state)
+            engine.keeper.adopt(bound_params, self.state)
             self._views.finish_loading()
         except BaseException:
             self._views.finish_loading()
@@ -273,7 +275,7 @@ class Optimizer(torch.optim.Optimizer):
             self._finish_backward(self._backward)
         self._complete_groups()
         if self._engine.options.debug:
-            from .plain.blame import require_finite_step
+            from .modes.debug import require_finite_step
 
             cuda.refuse_capture("debug=True reads values on the host")
             require_finite_step(self, inputs)
@@ -285,7 +287,7 @@ class Optimizer(torch.optim.Optimizer):
     def _admit(self, first_group: int) -> None:
         self._engine.admit(self, first_group)
         if self._needs_gradients:
-            backward.release([p for g in self.param_groups[first_group:] for p in g["params"]])
+            in_backward.release([p for g in self.param_groups[first_group:] for p in g["params"]])
         self._watch_backward()
 
     def _watch_backward(self) -> None:
@@ -341,12 +343,12 @@ class Optimizer(torch.optim.Optimizer):
         self._complete_groups()
         if is_template:
             engine.offer_template(self)
-        members = engine.stateful(self)
+        bound_params = engine.stateful(self)
         entries = engine.keeper.entries(self.state)
-        for member in members:
-            entry = entries[member.param]
-            entry = in_float32(member, entry) if is_decoded else entry
-            entries[member.param] = self._exported(member, entry, is_template)
+        for bound in bound_params:
+            entry = entries[bound.param]
+            entry = in_float32(bound, entry) if is_decoded else entry
+            entries[bound.param] = self._exported(bound, entry, is_template)
         entries = {param: entry for param, entry in entries.items() if entry}
         unasked = checkpoint.LATER_KEYS if is_template else ()
         packed_groups = [
@@ -361,11 +363,11 @@ class Optimizer(torch.optim.Optimizer):
             packed = after(self, packed) or packed
         return packed
 
-    def _exported(self, member: Member, entry: Entry, is_template: bool) -> Entry:
+    def _exported(self, bound: BoundParam, entry: ParamState, is_template: bool) -> ParamState:
         """A parameter's entry as a checkpoint holds it."""
         return entry
 
-    def _with_unstepped(self, entries: dict[Any, Entry]) -> dict[Any, Entry]:
+    def _with_unstepped(self, entries: dict[Any, ParamState]) -> dict[Any, ParamState]:
         """As in torch, a checkpoint has nothing for the parameters that have had no gradient."""
         return entries
 

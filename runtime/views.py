@@ -12,7 +12,7 @@ from symstep.rules.language.trace import TRAINING_WEIGHT_KEY
 
 from .engine import Engine, Owner
 from .groups import Group
-from .homes import bits_of, is_dtensor, local_of
+from .params.adapters import bits_of, is_dtensor, local_of
 
 EVALUATION = "eval"
 VIEW_KEY = "saved_in_view"
@@ -242,7 +242,7 @@ def _anywhere(verdicts: Mapping[Tensor, Any]) -> set[Tensor]:
         p: bool(local_of(x).any()) if isinstance(x, Tensor) else x for p, x in verdicts.items()
     }
     if any(map(is_dtensor, found)):
-        from .shards import on_any_rank
+        from .params.dtensor import on_any_rank
 
         found = on_any_rank(found)
     return {param for param, holds in found.items() if holds}
@@ -251,6 +251,6 @@ def _anywhere(verdicts: Mapping[Tensor, Any]) -> set[Tensor]:
 def _forget_gathered(params: Iterable[Tensor]) -> None:
     """After a forward pass with no backward, FSDP2 keeps the weights that it gathered."""
     if any(map(is_dtensor, params)):
-        from .shards import reshard_modules
+        from .params.dtensor import reshard_modules
 
         reshard_modules()

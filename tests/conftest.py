@@ -61,7 +61,7 @@ def seeded():
     """No test's noise depends on the tests before it."""
     import torch
 
-    from symstep.runtime import seeds
+    from symstep.runtime.params import seeds
 
     torch.manual_seed(0)
     seeds._optimizers = itertools.count()

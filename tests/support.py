@@ -10,6 +10,13 @@ ROOT = Path(__file__).parent.parent
 
 # A scalar, an empty tensor, a part of a vector, and more than one Triton block with a tail.
 RAGGED = [(), (0, 3), (7,), (3, 5), (33, 67)]
+SHAPE = (4, 9, 6, 5)
+LAYOUTS = {
+    "contiguous": lambda x: x.contiguous(),
+    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "reversed": lambda x: x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0),
+    "misaligned": lambda x: torch.empty(x.numel() + 1, dtype=x.dtype)[1:].view(x.shape).copy_(x),
+}
 
 
 def parameters(shapes=RAGGED, dtype=torch.float32):

@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from symstep.codegen.compiler import program_of
-from symstep.codegen.formats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
+from symstep.codegen.formats.floats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
 from symstep.codegen.program import Program
-from symstep.codegen.source import render
+from symstep.codegen.render import render
 from symstep.rules import CATALOGUE
 from symstep.rules.language import Rule
 from symstep.rules.language.rule import EXAMPLE_SHAPE
@@ -75,7 +75,7 @@ def _show(options: argparse.Namespace) -> None:
 def _assembly(program: Program, arch: str) -> str:
     os.environ.pop("TRITON_INTERPRET", None)
     try:
-        from symstep.runtime.triton_compiler import compile_program, target_named
+        from symstep.runtime.backends.triton.compiler import compile_program, target_named
     except ModuleNotFoundError:
         raise ValueError("--as ptx needs Triton, which is available on Linux.") from None
     target = target_named(arch)

@@ -12,17 +12,17 @@ from torch.optim.optimizer import ParamsT
 from symstep import rules
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
-from symstep.runtime.members import Member
-from symstep.runtime.plain import live
-from symstep.runtime.plain.differentiable import step_differentiably
-from symstep.runtime.state import Entry
+from symstep.runtime.modes import live
+from symstep.runtime.modes.differentiable import step_differentiably
+from symstep.runtime.params.bind import BoundParam
+from symstep.runtime.state.allocate import ParamState
 
-from .face import Face
+from .rule_optimizer import RuleOptimizer
 
 _IMPLEMENTATION_HINTS = ("foreach", "fused", "capturable")
 
 
-class DropIn(Face):
+class DropIn(RuleOptimizer):
     """Stands in for a torch optimizer, and exchanges checkpoints with it."""
 
     twin: ClassVar[Any]
@@ -51,13 +51,13 @@ class DropIn(Face):
     def _keywords(self, rule: Rule) -> list[str]:
         return self._twin_keywords
 
-    def _exported(self, member: Member, entry: Entry, is_template: bool) -> Entry:
+    def _exported(self, bound: BoundParam, entry: ParamState, is_template: bool) -> ParamState:
         """torch has no flags: there, state that has not started is absent."""
-        flagged = {spec.flag: spec for spec in member.program.state if spec.flag}
+        flagged = {spec.flag: spec for spec in bound.program.state if spec.flag}
         unstarted = [spec for flag, spec in flagged.items() if not entry[flag]]
-        absent = {part.place.key for spec in unstarted for part in spec.parts}
+        absent = {part.ref.name for spec in unstarted for part in spec.parts}
         if unstarted and not entry[STEP_KEY]:
-            absent = set() if is_template else set(member.state_keys)
+            absent = set() if is_template else set(bound.state_keys)
         return {key: x for key, x in entry.items() if key not in absent and key not in flagged}
 
 
@@ -93,7 +93,7 @@ class RAdam(DropIn):
 class Adagrad(DropIn):
     rule, twin = rules.adagrad, torch.optim.Adagrad
 
-    def _with_unstepped(self, entries: dict[Any, Entry]) -> dict[Any, Entry]:
+    def _with_unstepped(self, entries: dict[Any, ParamState]) -> dict[Any, ParamState]:
         """torch's Adagrad fills its sums when it is built, and expects them in any checkpoint."""
         for group in (group for group in self.param_groups if group["rule"] == self.rule.name):
             start = group["initial_accumulator_value"]

@@ -2,16 +2,16 @@
 
 from symstep import rules
 
-from .face import Face
+from .rule_optimizer import RuleOptimizer
 
 
-class Lion(Face):
+class Lion(RuleOptimizer):
     rule = rules.lion
 
 
-class LAMB(Face):
+class LAMB(RuleOptimizer):
     rule = rules.lamb
 
 
-class LARS(Face):
+class LARS(RuleOptimizer):
     rule = rules.lars

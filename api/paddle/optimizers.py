@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from symstep import rules
-from symstep.optim.face import Face
+from symstep.optim.rule_optimizer import RuleOptimizer
 from symstep.rules.frameworks import for_paddle
 
 _REQUIRED = Parameter.empty
 _RENAMED = {"learning_rate": "lr", "epsilon": "eps", "use_nesterov": "nesterov", "decay": "alpha"}
 
 
-class PaddleOptimizer(Face):
+class PaddleOptimizer(RuleOptimizer):
     """Groups may set `lr`, `lr_mult` and `regularization`, and the rule's other keywords."""
 
     arguments: ClassVar[dict[str, Any]]

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from symstep.rules.language import Rule, Trace
-from symstep.rules.language.formulas import number
-from symstep.rules.language.notation import Notation, escape
+from symstep.rules.language.latex.formulas import number
+from symstep.rules.language.latex.notation import Notation, escape
+from symstep.rules.language.latex.typesetting import Line, Typeset
 from symstep.rules.language.rule import require_rule
-from symstep.rules.language.typesetting import Line, Typeset
 
 _ELEMENTWISE = "Powers, quotients and functions of tensors act on each element."
 

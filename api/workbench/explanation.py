@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from symstep.codegen import sparsity
-from symstep.codegen.bounds import Bands, bands_of
-from symstep.codegen.compiler import STEP, plan, variant_of
-from symstep.codegen.ir import ELEMENT, GROUP_SIZE, Kind, Scope
+from symstep.codegen.analysis import sparsity
+from symstep.codegen.analysis.bounds import Bands, bands_of
+from symstep.codegen.analysis.compressibility import Role, verdicts
+from symstep.codegen.compiler import STEP, compile_program, variant_of
+from symstep.codegen.ir import ELEMENT, QUANT_BLOCK, Scope, Space
 from symstep.codegen.program import Exchange, Program, Stage, StateSpec
-from symstep.codegen.roles import Role, verdicts
-from symstep.codegen.storage import Storage
+from symstep.codegen.signature import KernelSignature
 from symstep.rules.language import Rule, Trace
 
 _NAMES_SHOWN = 6
@@ -36,24 +36,26 @@ def explain(subject: Any, /, **settings: Any) -> Explanation:
 
 def _about_optimizer(optimizer: Any) -> Iterator[str]:
     engine = optimizer._engine
-    alike: dict[tuple[Trace, Storage], list[Any]] = {}
-    for member in engine.members(optimizer):
-        alike.setdefault((member.trace, member.storage), []).append(member)
+    alike: dict[tuple[Trace, KernelSignature], list[Any]] = {}
+    for bound in engine.bound_params(optimizer):
+        alike.setdefault((bound.trace, bound.signature), []).append(bound)
     entries = (entry for entry in optimizer.state.values() if isinstance(entry, dict))
     held = sum(getattr(value, "nbytes", 0) for entry in entries for value in entry.values())
     yield f"{sum(map(len, alike.values())):,} tensors, with {held:,} bytes of state."
-    for (trace, storage), members in alike.items():
-        names = [member.label().removeprefix("parameter ") for member in members]
+    for (trace, signature), bound_params in alike.items():
+        names = [bound.label().removeprefix("parameter ") for bound in bound_params]
         more = f", and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-        rule, group = engine.rules[trace.name], optimizer.param_groups[members[0].group]
-        heading, *rest = _about(rule, trace, storage, rule.bind(group).numbers)
+        rule, group = engine.rules[trace.name], optimizer.param_groups[bound_params[0].group]
+        heading, *rest = _about(rule, trace, signature, rule.bind(group).numbers)
         yield from ("", heading, f"Parameters: {', '.join(names[:_NAMES_SHOWN])}{more}", *rest)
 
 
-def _about(rule: Rule, trace: Trace, storage: Storage, numbers: list[Any]) -> Iterator[str]:
-    program = plan(trace, storage, STEP)
-    rounding = f" ({storage.weight_format})" * storage.weight.endswith("16")
-    yield f"Rule {rule.name}, on {storage.weight} weights{rounding}"
+def _about(
+    rule: Rule, trace: Trace, signature: KernelSignature, numbers: list[Any]
+) -> Iterator[str]:
+    program = compile_program(trace, signature, STEP)
+    rounding = f" ({signature.weight_format})" * signature.weight.endswith("16")
+    yield f"Rule {rule.name}, on {signature.weight} weights{rounding}"
     others = any(spec.scope in (Scope.AXIS, Scope.MATRIX) for spec in program.state)
     size = sum(map(_bytes_per_element, program.state))
     yield f"State: {size:.3g} bytes a parameter" + ", and arrays of other shapes" * others
@@ -61,13 +63,13 @@ def _about(rule: Rule, trace: Trace, storage: Storage, numbers: list[Any]) -> It
     fused = sum(stage.scope is not Scope.MATRIX for stage in program.kernels)
     yield f"A step: {fused} launches, moving {program.bytes_per_element:.3g} bytes a parameter"
     yield from _table([_stage_row(stage) for stage in program.stages])
-    yield f"When sharded by rows: {_collectives(trace, storage)}"
+    yield f"When sharded by rows: {_collectives(trace, signature)}"
     yield f"Can step in backward: {_verdict(program.why_not_in_backward(rule.inputs))}"
     yield f"Lazy rows: {_laziness(trace, program)}"
 
 
 def _bytes_per_element(spec: StateSpec) -> float:
-    sizes = (p.dtype.size / (GROUP_SIZE if p.place.kind is Kind.SCALES else 1) for p in spec.parts)
+    sizes = (p.dtype.size / (QUANT_BLOCK if p.ref.space is Space.SCALES else 1) for p in spec.parts)
     return sum(sizes) if spec.domain == ELEMENT else 0
 
 
@@ -86,18 +88,18 @@ def _stage_row(stage: Stage | Exchange) -> Sequence[str]:
         over = {"the shards" if transfer.axes else "the model" for transfer in stage.transfers}
         return "exchange", f"over {' and '.join(sorted(over))}"
     kinds = {Scope.TENSOR: "scalars", Scope.AXIS: "axes", Scope.ELEMENT: "elements"}
-    kept = [p.key or "w" for p in stage.writes if p.kind in (Kind.WEIGHT, Kind.BUFFER, Kind.SCALAR)]
-    reduced = sum(
-        p.kind is Kind.PARTIAL or bool(getattr(p.key, "fold", None)) for p in stage.writes
-    )
+    kept = [
+        p.name or "w" for p in stage.writes if p.space in (Space.WEIGHT, Space.BUFFER, Space.SCALAR)
+    ]
+    reduced = sum(bool(p.fold) for p in stage.writes)
     deeds = [f"writes {', '.join(kept)}"] * bool(kept) + [_count(reduced, "reduction")] * bool(
         reduced
     )
     return kinds.get(stage.scope, "matrices, in torch"), "; ".join(deeds)
 
 
-def _collectives(trace: Trace, storage: Storage) -> str:
-    program = plan(trace, replace(storage, sharded=storage.sharded or (0,)), STEP)
+def _collectives(trace: Trace, signature: KernelSignature) -> str:
+    program = compile_program(trace, replace(signature, sharded=signature.sharded or (0,)), STEP)
     count = sum(
         any(transfer.axes for transfer in stage.transfers)
         if isinstance(stage, Exchange)

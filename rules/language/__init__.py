@@ -19,11 +19,11 @@ from .functions import (
     uniform,
     where,
 )
-from .hyperparameters import Decay, Hyper, NonNegative, Range, option, step_input
+from .keywords import Decay, Hyper, NonNegative, Range, option, step_input
 from .matrices import call, matmul, reshape, transpose
-from .operands import Descent, State
 from .rule import Rule, rule
 from .trace import Trace
+from .tracing.operands import Descent, State
 
 __all__ = [
     "Decay",

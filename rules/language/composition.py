@@ -7,10 +7,10 @@ from typing import Any
 from sympy import Expr
 
 from .errors import RuleError
-from .hyperparameters import Keyword, keywords_of
-from .operands import Descent, State
+from .keywords import Keyword, keywords_of
 from .rule import Rule
-from .tracer import unclaimed
+from .tracing.operands import Descent, State
+from .tracing.tracer import unclaimed
 
 
 class Inner:

@@ -11,8 +11,8 @@ from sympy.logic.boolalg import Boolean
 
 from . import nodes
 from .errors import RuleError
-from .operands import TRACER, Descent, as_expression
-from .tracer import Tracer
+from .tracing.operands import TRACER, Descent, as_expression
+from .tracing.tracer import Tracer
 
 Over = str | int | Sequence[int]
 

@@ -12,7 +12,7 @@ from sympy.core.symbol import Str
 
 from . import nodes
 from .errors import RuleError
-from .operands import as_expression
+from .tracing.operands import as_expression
 
 PRECISIONS = ("bfloat16", "float16", "float32", "float64")
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from sympy import Eq
 
-from .bare import BareEquations
-from .captured import captured
-from .derivation import replaced, substituted
+from .derive.derivation import replaced, substituted
 from .errors import Location, RuleError, here
-from .hyperparameters import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
+from .keywords import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
+from .latex.typesetting import Typeset
 from .trace import Shape, Trace
-from .tracer import Tracer, is_nonzero
-from .typesetting import Typeset
+from .tracing.bare import BareEquations
+from .tracing.captured import captured
+from .tracing.tracer import Tracer, is_nonzero
 
 RESERVED = (
     *("params", "rule", "seed", "state_format", "weight_format", "lazy"),

@@ -17,12 +17,12 @@ import torch
 import triton
 
 import symstep
+from symstep.codegen.backends.triton import TRITON
 from symstep.codegen.compiler import STEP
-from symstep.codegen.dialects import TRITON
-from symstep.codegen.grids import FLAT
-from symstep.codegen.ir import ARRAYS, ELEMENT, Kind
+from symstep.codegen.ir import ARRAYS, ELEMENT, Space
+from symstep.codegen.tiling import FLAT
 from symstep.runtime import backends
-from symstep.runtime.triton_compiler import target_named
+from symstep.runtime.backends.triton.compiler import target_named
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from test_functions import CASES
@@ -71,20 +71,20 @@ def cuobjdump(kernel, *options):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def is_whole(place, node):
+def is_whole(ref, node):
     """Whether an access moves a value for each element of the parameter."""
-    domain = place.key.domain if place.kind is Kind.SCRATCH else node.domain
-    return place.kind in ARRAYS and place.kind is not Kind.SCALES and domain == ELEMENT
+    domain = ref.domain if ref.space is Space.SCRATCH else node.domain
+    return ref.space in ARRAYS and ref.space is not Space.SCALES and domain == ELEMENT
 
 
 def describe(stage, kernel):
-    reads = [x for x, place in stage.reads.items() if is_whole(place, x)]
-    writes = [x for place, x in stage.writes.items() if is_whole(place, x)]
+    reads = [x for x, ref in stage.reads.items() if is_whole(ref, x)]
+    writes = [x for ref, x in stage.writes.items() if is_whole(ref, x)]
     found = {
         "bytes": [sum(x.dtype.size for x in side) for side in (reads, writes)],
-        "elements": math.prod(TRITON.tile(stage.grid)) if stage.grid else 0,
-        "is_flat": stage.grid == FLAT,
-        "has_branches": bool(stage.guards),
+        "elements": math.prod(TRITON.tile(stage.tiling)) if stage.tiling else 0,
+        "is_flat": stage.tiling == FLAT,
+        "has_branches": bool(stage.predicates),
     }
     if ARCH.startswith("gfx"):
         text = kernel.asm["amdgcn"]
@@ -133,10 +133,12 @@ def compile_and_launch(rule, dtype=torch.float32, is_permuted=False, is_sparse=F
     launches.clear()
     optimizer.step()
     plan = optimizer._engine.plans[STEP]
-    pairs = zip(plan.buckets[0].program.kernels, plan._launchers[0]._kernels, strict=True)
+    pairs = zip(plan.batches[0].program.kernels, plan._launchers[0]._kernels, strict=True)
     fused = [(stage, kernel) for stage, kernel in pairs if kernel]
     for (stage, _), programs in zip(fused, launches, strict=True):
-        assert stage.domain != ELEMENT or programs * math.prod(TRITON.tile(stage.grid)) == p.numel()
+        assert (
+            stage.domain != ELEMENT or programs * math.prod(TRITON.tile(stage.tiling)) == p.numel()
+        )
     return (describe(stage, kernel) for stage, kernel in fused)
 
 

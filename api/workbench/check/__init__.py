@@ -1,0 +1,1 @@
+"""`symstep.check`: find the equation that gives NaN or loses digits."""

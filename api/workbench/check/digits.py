@@ -1,0 +1,110 @@
+"""Hold a step against its exact value, and find the equation that first loses its digits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from sympy import Symbol
+from torch import Tensor
+
+from symstep.codegen.emit.spelling import Purpose
+from symstep.codegen.ir import DType, Node, Op
+from symstep.rules.language import Trace, nodes
+from symstep.rules.language.trace import Assignment
+from symstep.runtime.backends.torch import pure
+from symstep.runtime.backends.torch.pure import Job
+
+from . import exact
+
+TOLERANCE = 1e-3
+"""Of a tensor's largest value: fewer than three of float32's seven digits are right."""
+_ROUNDINGS = 8
+"""The spacings by which a weight may be off, however small its change is."""
+
+
+class Loss(NamedTuple):
+    equation: str
+    """The name of its symbol."""
+    error: float
+    size: float
+    """The largest of its exact values."""
+
+
+class Step:
+    """The exact values of the step that the jobs are about to take."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs, self._trace = jobs, jobs[0].trace
+        self._exact = exact.evaluate(jobs, partial(_noise, jobs))
+        # Products in 16 bits were asked for. An iteration of them may add up dozens of roundings.
+        precisions = {product.args[2].name for product in self._trace.atoms(nodes.Matmul)} - {""}
+        spacings = (torch.finfo(getattr(torch, name)).eps for name in precisions)
+        self._tolerance = max([TOLERANCE, *(32 * spacing for spacing in spacings)])
+
+    def loss_in(self, results: Sequence[tuple[Tensor, Mapping[str, Any]]]) -> Loss | None:
+        """The first equation that is to blame for a wrong weight or state, if there is one."""
+        trace, wrong = self._trace, {}
+        for n, (weight, state) in enumerate(results):
+            stored = {v.final: state[v.name] for v in trace.state} | {trace.new_weight: weight}
+            for symbol, value in stored.items():
+                if loss := self._loss(symbol, n, value):
+                    wrong[symbol] = loss
+        if not wrong:
+            return None
+        feeding = set(wrong)
+        for a in reversed(trace.assignments):
+            feeding |= a.value.free_symbols if a.symbol in feeding else set()
+        named = _named_values(self._jobs)
+        for symbol in (a.symbol for a in trace.assignments if a.symbol in feeding):
+            for n, values in enumerate(named):
+                if symbol.name in values and (loss := self._loss(symbol, n, values[symbol.name])):
+                    return loss
+            if symbol in wrong:
+                break
+        return wrong.get(symbol) or next(iter(wrong.values()))
+
+    def _loss(self, symbol: Symbol, n: int, value: Tensor) -> Loss | None:
+        true, value = self._exact[symbol][n], value.detach().cpu().double()
+        if value.numel() == true.numel():
+            value = value.reshape(true.shape)
+        # Infinity and NaN have a search of their own, which knows the arms that were not taken.
+        is_known = true.isfinite()
+        error = torch.where(is_known, value - true, 0).nan_to_num(torch.inf).abs().max().item()
+        size = scale = torch.where(is_known, true, 0).abs().max().item()
+        if symbol is self._trace.new_weight:
+            old = self._jobs[n].weight.cpu()
+            scale = torch.where(is_known, true - old.double(), 0).abs().max().item()
+            error -= _ROUNDINGS * torch.finfo(old.dtype).eps * max(size, old.abs().max().item())
+        if error <= self._tolerance * scale:
+            return None
+        return Loss(symbol.name, error / scale if scale else torch.inf, size)
+
+
+def _named_values(jobs: Sequence[Job]) -> list[dict[str, Tensor]]:
+    """Each equation's value, by the operations that the kernels use."""
+    seen: list[dict[int, Any]] = [{} for _ in jobs]
+    pure.run(jobs, Purpose.WATCHING, watches=[values.__setitem__ for values in seen])
+    named = []
+    for function, values in zip(pure.compile_all(jobs, Purpose.WATCHING), seen, strict=True):
+        names = reversed(list(function.dataflow.graph.names.items()))
+        found = ((name, values.get(x.serial)) for x, name in names if _is_value(x))
+        named.append({name: value for name, value in found if isinstance(value, Tensor)})
+    return named
+
+
+def _is_value(node: Node) -> bool:
+    return node.op is not Op.LOAD and (node.dtype.is_float or node.dtype is DType.BOOL)
+
+
+def _noise(jobs: Sequence[Job], draw: nodes.Noise) -> list[Tensor]:
+    """Noise is an input, so the exact step takes the numbers that the kernels draw."""
+    drawing = [job._replace(trace=_drawing(job.trace, draw)) for job in jobs]
+    return [result.weight for result in pure.run(drawing, Purpose.READING)]
+
+
+@cache
+def _drawing(trace: Trace, draw: nodes.Noise) -> Trace:
+    only = Assignment("draw", trace.new_weight, draw, trace.location)
+    return replace(trace, state=(), assignments=(only,), views={})

@@ -1,0 +1,1 @@
+"""`symstep.compare`: run rules side by side."""

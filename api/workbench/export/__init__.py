@@ -1,0 +1,1 @@
+"""`symstep.export`: write a rule as one file."""

@@ -1,1 +1,0 @@
-"""The parts that an exported file is made of."""

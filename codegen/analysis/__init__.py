@@ -1,0 +1,1 @@
+"""Proofs about a rule, which decide how it may be stored and stepped."""

@@ -1,0 +1,1 @@
+"""Turn the IR into source text. What differs between back ends is in `backends`."""

@@ -1,0 +1,1 @@
+"""Storage formats, one to a module."""

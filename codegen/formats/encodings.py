@@ -1,0 +1,160 @@
+"""How state is stored: the arrays that hold it, and a decode and an encode in the IR.
+
+Checkpoints hold these arrays, so an encoding never changes once it is released.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from symstep.codegen.ir import QUANT_BLOCK, Domain, DType, Graph, Node, Op, Ref, Space
+
+from . import floats
+from .floats import Noise
+
+RESIDUAL_KEY = "weight_residual"
+CODES, SCALES, LOW = "_codes", "_scales", "_low"
+
+_AS_BITS = {DType.BF16: DType.I16, DType.U8: DType.I8}
+_TWO, _SIGN = 0x40000000, 0x80000000
+_LARGEST_FLOAT32 = 2.0**128 - 2.0**104
+
+
+class Part(NamedTuple):
+    """One tensor in `optimizer.state[p]`."""
+
+    ref: Ref
+    dtype: DType
+
+    def load(self, graph: Graph, domain: Domain, name: str = "") -> Node:
+        dtype = _AS_BITS.get(self.dtype, self.dtype)
+        return graph.load(self.ref, dtype, domain, name or self.ref.name)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Floats of one dtype. Subclasses store other things."""
+
+    dtype: DType
+
+    def parts(self, key: str) -> tuple[Part, ...]:
+        return (Part(Ref(Space.BUFFER, key), self.dtype),)
+
+    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
+        return floats.decode(graph, parts[0])
+
+    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+        return (floats.encode(graph, value, _AS_BITS.get(self.dtype, self.dtype), noise),)
+
+
+@dataclass(frozen=True)
+class Residual(Encoding):
+    """What a float32 weight has beyond its bfloat16: the high byte of an int16, or both bytes.
+
+    They lie apart because collectives cannot carry int16.
+    """
+
+    has_low_byte: bool = False
+
+    def parts(self, key: str) -> tuple[Part, ...]:
+        keys = [key, key + LOW] if self.has_low_byte else [key]
+        return tuple(Part(Ref(Space.BUFFER, name), DType.I8) for name in keys)
+
+    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
+        high, *low = (graph.cast(part, DType.I32) for part in parts)
+        value = graph.apply(Op.SHL, high, 8)
+        return graph.apply(Op.OR, value, graph.apply(Op.AND, low[0], 0xFF)) if low else value
+
+    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+        parts = [graph.apply(Op.SHR, value, 8)] + [value] * self.has_low_byte
+        return tuple(graph.cast(part, DType.I8) for part in parts)
+
+
+@dataclass(frozen=True)
+class Codes(Encoding):
+    """A byte for each element, and a scale for each group: `value = scale * (y - 2)`.
+
+    The byte is the leading bits of the float `y`, from 2 upwards. That curve is linear near zero
+    and logarithmic beyond, costs a shift, and keeps stochastic rounding free of bias. int8 has a
+    sign and 4 octaves. uint8 has 16 octaves, enough for squares, and rounds nothing to zero.
+    """
+
+    order: tuple[int, ...] = ()
+    """The order of the axes that groups run along, unless it is the row-major one."""
+    is_linear: bool = False
+    """Such a denominator must stay above the rounding noise of the signed state that it divides."""
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype is DType.I8
+
+    @property
+    def _shift(self) -> int:
+        return 18 if self.is_signed else 19
+
+    @property
+    def _last_level(self) -> float:
+        """The last code's `y - 2`."""
+        return 31.5 - 2 if self.is_signed else 2**17 - 2**12 - 2
+
+    @property
+    def _reach(self) -> float:
+        """Just below the last level, so that no rounding carries beyond it."""
+        return self._last_level * (1 - 2**-20)
+
+    def parts(self, key: str) -> tuple[Part, ...]:
+        scales = key + SCALES + "".join(f"_{axis}" for axis in self.order)
+        codes = Part(Ref(Space.BUFFER, key + CODES), self.dtype)
+        return codes, Part(Ref(Space.SCALES, scales), DType.F32)
+
+    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
+        codes, scale = parts
+        bits = graph.apply(Op.SHL, graph.cast(codes, DType.I32), self._shift)
+
+        def masked(mask: int) -> Node:
+            kept = graph.apply(Op.AND, bits, mask)
+            return graph.bitcast(graph.apply(Op.OR, kept, _TWO), DType.F32)
+
+        if self.is_signed:
+            level = graph.apply(Op.SUB, masked(_SIGN | 0x7F << self._shift), masked(_SIGN))
+        else:
+            level = graph.apply(Op.SUB, masked(0xFF << self._shift), 2.0)
+        return graph.apply(Op.MUL, level, scale)
+
+    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+        name = graph.owner
+        magnitude = graph.call("abs", value)
+        if not self.is_signed:  # The proof of its sign cannot cover state that was edited.
+            magnitude = graph.where(graph.apply(Op.LE, 0.0, value), value, math.nan)
+        # As integers, floats keep their order and NaN is the largest. -0.0 is the least.
+        largest = graph.apply(Op.QUANT_MAX, graph.bitcast(magnitude, DType.I32))
+        largest = graph.named(f"{name}_largest", graph.bitcast(largest, DType.F32))
+        top = _at_least(graph, largest, 2.0**-109)  # So that the gain is finite.
+        gain = graph.apply(Op.DIV, self._reach, top)
+        y = graph.apply(Op.ADD, graph.apply(Op.MUL, magnitude, gain), 2.0)
+        y = y if self.is_signed else _at_least(graph, y, 256.0 if self.is_linear else 2.125)
+        nudge = noise(self._shift) if noise else 1 << self._shift - 1
+        bits = graph.apply(Op.ADD, graph.bitcast(y, DType.I32), nudge)
+        code = graph.named(f"{name}_code", graph.apply(Op.SHR, bits, self._shift))
+        if self.is_signed:
+            sign = graph.apply(Op.SHR, graph.bitcast(value, DType.I32), 24)
+            code = graph.apply(Op.OR, code, graph.apply(Op.AND, sign, 0x80))
+        # The last code stands for a little more than the group's largest, and could overflow.
+        scale, most = graph.apply(Op.MUL, top, 1 / self._reach), _LARGEST_FLOAT32 / self._last_level
+        scale = graph.where(graph.apply(Op.LT, most, scale), most, scale)
+        is_zero_or_infinite = graph.apply(Op.EQ, graph.apply(Op.ADD, largest, largest), largest)
+        return graph.cast(code, DType.I8), graph.where(is_zero_or_infinite, largest, scale)
+
+
+BFLOAT16 = Encoding(DType.BF16)
+RESIDUALS = {"split16": Residual(DType.I8, has_low_byte=True), "split8": Residual(DType.I8)}
+
+
+def quant_blocks_in(length: int) -> int:
+    return -(-length // QUANT_BLOCK)
+
+
+def _at_least(graph: Graph, x: Node, least: float) -> Node:
+    """One instruction on a CPU, where `maximum` takes three."""
+    return graph.where(graph.apply(Op.LT, x, least), least, x)

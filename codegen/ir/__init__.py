@@ -1,0 +1,18 @@
+"""The intermediate representation: a graph of typed operations."""
+
+from .graph import Graph, broadcast
+from .nodes import Across, CompilerError, Draw, MatrixOp, Node, Op, Statistic, reachable
+from .refs import (
+    ACTIVE,
+    ARRAYS,
+    GRADIENT,
+    NOISE_KEY,
+    QUANT_BLOCK,
+    ROWS,
+    STATE,
+    WEIGHT,
+    Ref,
+    Space,
+    TensorFact,
+)
+from .types import CONSTANT, ELEMENT, GROUP, MODEL, TENSOR, Domain, DType, Fold, Scope

@@ -1,0 +1,1 @@
+"""Lowering: from a traced rule's SymPy equations to the IR."""

@@ -1,0 +1,1 @@
+"""The compiler's passes. Each returns a new graph, and `compiler.py` lists them in order."""

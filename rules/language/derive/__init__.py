@@ -1,0 +1,1 @@
+"""Make a rule from another."""

@@ -1,0 +1,1 @@
+"""The Numba back end at run time: compile and launch."""

@@ -1,0 +1,88 @@
+"""Operations whose derivatives are zero wherever torch's would be NaN or infinite.
+
+Masking a result is not enough, as autograd multiplies the mask's zero by the infinite slope. So an
+operation is done twice: for its value, and for its derivatives on operands made harmless. That uses
+nothing but torch's own operations, and so holds at any order, in forward mode and under `vmap`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import library
+
+
+def _away_from_origin(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    square = a * a + b * b
+    return square.isfinite() & square.reciprocal().isfinite()
+
+
+_HAS_SLOPE: dict[Any, Callable[..., Tensor]] = {
+    torch.sqrt: lambda y, x: x > 0,
+    torch.div: lambda y, a, b: (y / b).isfinite() & b.reciprocal().isfinite(),
+    torch.pow: lambda y, x, power: (x ** (power - 1)).isfinite() & x.isfinite(),
+    torch.atan2: _away_from_origin,
+    torch.hypot: lambda y, a, b: y > 0,
+    torch.asin: lambda y, x: x.abs() < 1,
+    torch.acos: lambda y, x: x.abs() < 1,
+    torch.acosh: lambda y, x: x > 1,
+}
+"""Given a finite result and the operands, whether the derivatives are finite too."""
+
+
+def apply(function: Callable[..., Tensor], *args: Tensor) -> Tensor:
+    """An elementwise function."""
+    values = [x.detach() for x in args]
+    result = function(*values)
+    is_regular = result.isfinite()
+    if function in _HAS_SLOPE:
+        is_regular = is_regular & _HAS_SLOPE[function](result, *values)
+    harmless = 2.0 if function is torch.acosh else 0.5
+    operands = (torch.where(is_regular, x, harmless).to(result.dtype) for x in args)
+    return torch.where(is_regular, function(*operands), result)
+
+
+def amax(x: Tensor, axes: library.Axes = None) -> Tensor:
+    result = library.amax(x.detach(), axes)
+    is_regular = result.isfinite()
+    return torch.where(is_regular, library.amax(torch.where(is_regular, x, 0), axes), result)
+
+
+def matmul(*args: Any, **weights: Any) -> Tensor:
+    result = library.matmul(*(x.detach() for x in args), **weights)
+    is_regular = result.isfinite().all()
+    operands: Any = (torch.where(is_regular, x, 0) for x in args)
+    return torch.where(is_regular, library.matmul(*operands, **weights), result)
+
+
+class _FiniteGradient(torch.autograd.Function):
+    """The identity. A user's function is opaque, so its gradients are mended afterwards."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        """It needs nothing, but `torch.func` needs it to say so."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.nan_to_num(0.0, 0.0, 0.0)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent.clone()
+
+
+def call(function: Any, w: Tensor, shapes: Any, *args: Tensor, needed: Any = True) -> list[Tensor]:
+    try:
+        needed = bool(needed)
+    except RuntimeError:  # Under `vmap` it may be needed for a part of the batch.
+        needed = True
+    operands = (_FiniteGradient.apply(x) if x.is_floating_point() else x for x in args)
+    return library.call(function, w, shapes, *operands, needed=needed)

@@ -1,0 +1,1 @@
+"""The Triton back end at run time: compile and launch."""

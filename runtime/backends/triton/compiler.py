@@ -1,0 +1,120 @@
+"""Compile a program's Triton kernels for a target. This needs no GPU."""
+
+import atexit
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache as once
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from symstep.codegen.backends.triton import warps_for
+from symstep.codegen.ir import DType, Scope
+from symstep.codegen.program import TABLES, Program
+from symstep.codegen.render import render
+from symstep.runtime.backends import cache
+
+from . import library
+
+SIGNATURE = {name: {DType.I64: "*i64", DType.F64: "*fp64"}[dtype] for name, dtype in TABLES.items()}
+
+# Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_HELPERS = cache.digest([Path(library.__file__), Path(__file__)])
+
+
+def target_named(arch: str) -> GPUTarget:
+    if re.fullmatch(r"sm_(80|86|87|89|90|1[0-2]\d)", arch):
+        return GPUTarget("cuda", int(arch[3:]), 32)
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", arch):
+        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    raise ValueError(f"Name an architecture from sm_80 on, or one such as gfx942, not {arch!r}.")
+
+
+def current_target() -> GPUTarget:
+    _start_driver()
+    return triton.runtime.driver.active.get_current_target()
+
+
+def compile_program(program: Program, target: GPUTarget, device: Any = None) -> list[Any]:
+    """A kernel for each fused stage, loaded onto the current device if one is named."""
+    if library.INTERPRETING:
+        raise ValueError("Triton cannot compile for a GPU while TRITON_INTERPRET is set.")
+    source = render(program, "triton")
+
+    def build(module: ModuleType, folder: Path | None) -> list[Any]:
+        kernels: list[Any] = []
+        with _binaries_in(folder):
+            for name, stage in zip(source.kernels, program.kernels, strict=True):
+                if stage.scope is Scope.MATRIX:
+                    kernels.append(None)
+                    continue
+                options = {"num_warps": warps_for(stage, target.warp_size), **_OPTIONS}
+                function = ASTSource(getattr(module, name), SIGNATURE)
+                kernels.append(triton.compile(function, target, options))
+                if device is not None:
+                    _load(kernels[-1])
+        return kernels
+
+    return cache.load(_key(source.text, repr(target)), build, device)
+
+
+def interpret_program(program: Program) -> list[Any]:
+    source = render(program, "triton")
+    module = cache.load(_key(source.text, "interpreter"), lambda module, folder: module)
+    return [getattr(module, name) for name in source.kernels]
+
+
+def _load(kernel: Any) -> None:
+    """Build the launcher and load the binary now, and not in the middle of a step."""
+    with _needing_a_c_compiler():
+        kernel[1, 1, 1]
+    # Triton would unload it while the interpreter is being torn down, and print a traceback.
+    atexit.register(setattr, kernel, "module", None)
+
+
+def _key(source: str, target: str) -> cache.Key:
+    return cache.Key(source, _HELPERS, f"triton {triton.__version__}", target)
+
+
+@once
+def _start_driver() -> None:
+    """Triton compiles a helper on first use, which needs a folder even if adapter is read-only."""
+
+    def start(module: ModuleType, folder: Path | None) -> None:
+        with _binaries_in(folder), _needing_a_c_compiler():
+            triton.runtime.driver.active.get_current_target()
+
+    cache.load(_key("", "driver"), start)
+
+
+@contextmanager
+def _needing_a_c_compiler() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, FileNotFoundError, subprocess.CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "Triton could not build its launcher, which needs a C compiler and Python's headers. "
+            "Install them (on Debian or Ubuntu: `apt install gcc python3-dev`), or name a compiler "
+            f'in CC. Without one, pass backend="torch". The cause: {error}'
+        ) from error
+
+
+@contextmanager
+def _binaries_in(folder: Path | None) -> Iterator[None]:
+    with triton.knobs.cache.scope():
+        if folder:
+            triton.knobs.cache.dir = str(folder)
+            yield
+        else:
+            with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+                yield

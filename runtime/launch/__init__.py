@@ -1,0 +1,1 @@
+"""What launches need: batches of parameters, their tables, and an order."""

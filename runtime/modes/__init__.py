@@ -1,0 +1,1 @@
+"""Other ways to take or watch a step."""

@@ -1,0 +1,1 @@
+"""Parameters: check them, and bind each to a variant of its rule."""

@@ -1,1 +1,0 @@
-"""Steps in plain torch on whole tensors: to differentiate, to find a NaN, and to export."""

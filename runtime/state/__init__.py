@@ -1,0 +1,1 @@
+"""`optimizer.state`: allocating, converting, saving and loading it."""
