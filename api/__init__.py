@@ -46,11 +46,11 @@ if TYPE_CHECKING:
     from symstep.runtime.optimizer import Optimizer
     from symstep.runtime.params.unflatten import unflatten
     from symstep.workbench.algorithm import latex
-    from symstep.workbench.check.checks import check
-    from symstep.workbench.compare.comparison import compare
+    from symstep.workbench.check.stress import check
+    from symstep.workbench.compare.sweep import compare
     from symstep.workbench.difference import difference
     from symstep.workbench.explanation import explain
-    from symstep.workbench.export.exporting import export
+    from symstep.workbench.export.writer import export
 
 __all__ = [
     "Decay",
@@ -102,11 +102,11 @@ __all__ = [
 
 _ON_DEMAND = {
     "Optimizer": "runtime.optimizer",
-    "check": "workbench.check.checks",
-    "compare": "workbench.compare.comparison",
+    "check": "workbench.check.stress",
+    "compare": "workbench.compare.sweep",
     "difference": "workbench.difference",
     "explain": "workbench.explanation",
-    "export": "workbench.export.exporting",
+    "export": "workbench.export.writer",
     "functional": "runtime.modes.functional",
     "latex": "workbench.algorithm",
     "unflatten": "runtime.params.unflatten",

@@ -20,7 +20,7 @@ from .language import (
     where,
 )
 from .language.composition import Inner, afterwards, compose
-from .language.tracing.captured import captured
+from .language.tracing.outer_values import captured
 from .pieces import average
 
 

@@ -34,7 +34,7 @@ def _check(options: argparse.Namespace) -> int:
 
     if not torch.cuda.is_available():
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    from symstep.workbench.check.checks import check
+    from symstep.workbench.check.stress import check
 
     report = check(rule, backends=options.backends, shapes=options.shapes, **dict(options.settings))
     print(report)

@@ -39,7 +39,7 @@ def _compare(options: argparse.Namespace) -> None:
     # These import torch, which the other commands and a mistyped name should not wait for.
     from rich.console import Console
 
-    from symstep.workbench.compare.comparison import compare
+    from symstep.workbench.compare.sweep import compare
 
     if options.plot:
         _require_drawable(options.plot)
@@ -62,7 +62,7 @@ def _compare(options: argparse.Namespace) -> None:
 
 def _require_drawable(file: Path) -> None:
     """Refuse now what would otherwise fail after all the runs."""
-    from symstep.workbench.compare.comparison import require_matplotlib
+    from symstep.workbench.compare.sweep import require_matplotlib
 
     try:
         require_matplotlib()

@@ -30,7 +30,7 @@ def _export(options: argparse.Namespace) -> None:
     source = Path(options.rule.rpartition(":")[0])
     if output and output.is_file() and output.samefile(source):
         raise ValueError(f"{output} holds the rule itself. Name another file.")
-    from symstep.workbench.export.exporting import export
+    from symstep.workbench.export.writer import export
 
     choices = {"backend": options.backend, "shapes": options.shapes, "dtype": options.dtype}
     try:

@@ -25,17 +25,17 @@ _IMPLEMENTATION_HINTS = ("foreach", "fused", "capturable")
 class DropIn(RuleOptimizer):
     """Stands in for a torch optimizer, and exchanges checkpoints with it."""
 
-    twin: ClassVar[Any]
+    torch_class: ClassVar[Any]
     _hides_flags = True
 
     @classmethod
     def _parameters(cls) -> list[Parameter]:
-        return list(inspect.signature(cls.twin).parameters.values())[1:]
+        return list(inspect.signature(cls.torch_class).parameters.values())[1:]
 
     def _build(self, params: ParamsT, values: dict[str, Any], shared: dict[str, Any]) -> None:
         hints = {name: values.pop(name) for name in _IMPLEMENTATION_HINTS if name in values}
-        defaults = self.twin([torch.zeros(1, 1, device="cpu")], **values).defaults | hints
-        self._twin_keywords = list(defaults)
+        defaults = self.torch_class([torch.zeros(1, 1, device="cpu")], **values).defaults | hints
+        self._torch_keywords = list(defaults)
         with live.quietly() if defaults.get("differentiable") else nullcontext():
             super()._build(params, defaults, shared)
 
@@ -49,7 +49,7 @@ class DropIn(RuleOptimizer):
         return step_differentiably(self)
 
     def _keywords(self, rule: Rule) -> list[str]:
-        return self._twin_keywords
+        return self._torch_keywords
 
     def _exported(self, bound: BoundParam, entry: ParamState, is_template: bool) -> ParamState:
         """torch has no flags: there, state that has not started is absent."""
@@ -62,36 +62,36 @@ class DropIn(RuleOptimizer):
 
 
 class SGD(DropIn):
-    rule, twin = rules.sgd, torch.optim.SGD
+    rule, torch_class = rules.sgd, torch.optim.SGD
     _hides_step = True
 
 
 class ASGD(DropIn):
-    rule, twin = rules.asgd, torch.optim.ASGD
+    rule, torch_class = rules.asgd, torch.optim.ASGD
 
 
 class Adam(DropIn):
-    rule, twin = rules.adam, torch.optim.Adam
+    rule, torch_class = rules.adam, torch.optim.Adam
 
 
 class AdamW(DropIn):
-    rule, twin = rules.adamw, torch.optim.AdamW
+    rule, torch_class = rules.adamw, torch.optim.AdamW
 
 
 class Adamax(DropIn):
-    rule, twin = rules.adamax, torch.optim.Adamax
+    rule, torch_class = rules.adamax, torch.optim.Adamax
 
 
 class NAdam(DropIn):
-    rule, twin = rules.nadam, torch.optim.NAdam
+    rule, torch_class = rules.nadam, torch.optim.NAdam
 
 
 class RAdam(DropIn):
-    rule, twin = rules.radam, torch.optim.RAdam
+    rule, torch_class = rules.radam, torch.optim.RAdam
 
 
 class Adagrad(DropIn):
-    rule, twin = rules.adagrad, torch.optim.Adagrad
+    rule, torch_class = rules.adagrad, torch.optim.Adagrad
 
     def _with_unstepped(self, entries: dict[Any, ParamState]) -> dict[Any, ParamState]:
         """torch's Adagrad fills its sums when it is built, and expects them in any checkpoint."""
@@ -105,26 +105,26 @@ class Adagrad(DropIn):
 
 
 class Adadelta(DropIn):
-    rule, twin = rules.adadelta, torch.optim.Adadelta
+    rule, torch_class = rules.adadelta, torch.optim.Adadelta
 
 
 class RMSprop(DropIn):
-    rule, twin = rules.rmsprop, torch.optim.RMSprop
+    rule, torch_class = rules.rmsprop, torch.optim.RMSprop
 
 
 class Rprop(DropIn):
-    rule, twin = rules.rprop, torch.optim.Rprop
+    rule, torch_class = rules.rprop, torch.optim.Rprop
 
 
 class SparseAdam(DropIn):
     """Adam on the rows that a sparse gradient lists. A dense gradient lists them all."""
 
-    rule, twin = rules.adam_early_eps, torch.optim.SparseAdam
+    rule, torch_class = rules.adam_early_eps, torch.optim.SparseAdam
     _shared_defaults: ClassVar = {"lazy": True}
 
 
 class Adafactor(DropIn):
-    rule, twin = rules.adafactor, torch.optim.Adafactor
+    rule, torch_class = rules.adafactor, torch.optim.Adafactor
 
 
 class Muon(DropIn):
@@ -133,7 +133,7 @@ class Muon(DropIn):
     `three_axes` says what a parameter with three axes is: "stack" or "filter".
     """
 
-    rule, twin = rules.muon, torch.optim.Muon
+    rule, torch_class = rules.muon, torch.optim.Muon
     _hides_step = True
 
     @classmethod

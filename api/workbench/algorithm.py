@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from symstep.rules.language import Rule, Trace
-from symstep.rules.language.latex.formulas import number
+from symstep.rules.language.latex.lines import Line, Typeset
 from symstep.rules.language.latex.notation import Notation, escape
-from symstep.rules.language.latex.typesetting import Line, Typeset
+from symstep.rules.language.latex.printer import number
 from symstep.rules.language.rule import require_rule
 
 _ELEMENTWISE = "Powers, quotients and functions of tensors act on each element."

@@ -6,8 +6,8 @@ from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from symstep.rules.language import Rule
+from symstep.rules.language.latex.lines import Line, Typeset, aligned
 from symstep.rules.language.latex.notation import word
-from symstep.rules.language.latex.typesetting import Line, Typeset, aligned
 
 from .settings import share_out
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from sympy import Eq
 
-from .derive.derivation import replaced, substituted
+from .derive.rules import replaced, substituted
 from .errors import Location, RuleError, here
 from .keywords import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
-from .latex.typesetting import Typeset
+from .latex.lines import Typeset
 from .trace import Shape, Trace
-from .tracing.bare import BareEquations
-from .tracing.captured import captured
+from .tracing.bare_equations import BareEquations
+from .tracing.outer_values import captured
 from .tracing.tracer import Tracer, is_nonzero
 
 RESERVED = (

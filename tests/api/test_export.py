@@ -14,7 +14,7 @@ from support import ROOT, assert_close, assert_same, clones, parameters, python,
 import symstep
 from symstep import Rule, call, mean, nonzero, norm, rules, total, where
 from symstep.cli import main
-from symstep.workbench.export import exporting, verification
+from symstep.workbench.export import verification, writer
 
 SHAPES = [(33, 67), (7,), (), (3, 4, 2, 5)]
 MATRICES = [(5, 5), (3, 3), (4, 2, 1, 2)]
@@ -192,9 +192,9 @@ def test_a_fault_of_the_generator_is_caught(
     backend_name, right, wrong, message, monkeypatch, tmp_path
 ):
     pytest.importorskip(backend_name)
-    verify = exporting.verify
+    verify = writer.verify
     monkeypatch.setattr(
-        exporting, "verify", lambda text, *rest: verify(text.replace(right, wrong), *rest)
+        writer, "verify", lambda text, *rest: verify(text.replace(right, wrong), *rest)
     )
     with pytest.raises(ValueError, match=message):
         symstep.export(rules.sgd, tmp_path / "sgd.py", backend=backend_name)
@@ -204,9 +204,9 @@ def test_a_fault_of_the_generator_is_caught(
 def test_kernels_are_checked_in_another_process_where_this_one_cannot_run_them(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(verification, "_triton_device", lambda: None)
-    verify = exporting.verify
+    verify = writer.verify
     monkeypatch.setattr(
-        exporting, "verify", lambda text, *rest: verify(text.replace("lr=0.0001", "lr=1"), *rest)
+        writer, "verify", lambda text, *rest: verify(text.replace("lr=0.0001", "lr=1"), *rest)
     )
     with pytest.raises(ValueError, match="weights differ"):
         symstep.export(rules.lion, backend="triton")

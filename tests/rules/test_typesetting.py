@@ -14,8 +14,8 @@ from sympy.parsing.sympy_parser import T, parse_expr
 import symstep
 from symstep import Rule, RuleError, rule, rules, step_input
 from symstep.rules import CATALOGUE, adam, graft, lion, sgd
+from symstep.rules.language.latex.lines import Typeset
 from symstep.rules.language.latex.notation import Glyph
-from symstep.rules.language.latex.typesetting import Typeset
 
 WRAPPERS = {
     name: value

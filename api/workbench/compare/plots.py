@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from .problems import Problem, Surface
-from .trials import Run
+from .runs import Run
 
 Styles = Mapping[str, dict[str, Any]]
 

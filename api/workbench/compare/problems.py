@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from symstep.rules.language.errors import suggestion
 
 
-class Task(NamedTuple):
+class Instance(NamedTuple):
     """One fresh start at a problem."""
 
     params: list[Tensor]
@@ -30,13 +30,13 @@ class Surface:
     start: tuple[float, float]
     minimum: tuple[float, float] | None = None
 
-    def task(self, shape: Sequence[int]) -> Task:
+    def instance(self, shape: Sequence[int]) -> Instance:
         point = torch.tensor(self.start, dtype=torch.float64).reshape(shape).requires_grad_()
 
         def loss() -> Tensor:
             return self.function(*point.flatten())
 
-        return Task([point], loss, loss)
+        return Instance([point], loss, loss)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Training:
         default_factory=WeakValueDictionary, compare=False, repr=False
     )
 
-    def task(self) -> Task:
+    def instance(self) -> Instance:
         made = self.set_up()
         parts = made if isinstance(made, tuple) else ()
         if len(parts) not in (2, 3) or not all(map(callable, parts[1:])):
@@ -66,7 +66,7 @@ class Training:
                 "another. Build the model inside it."
             )
         self._given.update({id(p): p for p in params})
-        return Task(params, parts[1], parts[-1])
+        return Instance(params, parts[1], parts[-1])
 
 
 Problem = Surface | Training
@@ -129,7 +129,7 @@ PROBLEMS = {problem.name: problem for problem in _BUILT_IN}
 
 
 def problem_from(given: str | Callable[..., Any], start: Sequence[float] | None) -> Problem:
-    """A built-in problem by name, a surface `f(x, y)`, or a function that sets a task up."""
+    """A built-in problem by name, a surface `f(x, y)`, or a function that sets a instance up."""
     if isinstance(given, str) and given not in PROBLEMS:
         advice = suggestion(given, PROBLEMS) or f" There are: {', '.join(PROBLEMS)}."
         raise ValueError(f"There is no problem {given!r}.{advice}")

@@ -23,11 +23,11 @@ from symstep.runtime.backends.torch import pure
 from symstep.runtime.backends.torch.library import seed_of
 from symstep.workbench.settings import stand_ins
 
-from . import rehearsal
+from . import dry_run
 from .variants import Variant
 
-Case = dict[str, Any]
-"""What `rehearse` takes: plain values, as they may go to another process."""
+Trial = dict[str, Any]
+"""What `take_steps` takes: plain values, as they may go to another process."""
 
 _SMALL_SHAPE = (3, 4, 2, 5)
 _TOLERANCE = 1e-3
@@ -56,14 +56,16 @@ def verify(
         return
     device = _triton_device() if is_fused else "cpu"
     values = stand_ins(rule) | rule.defaults | dict(settings)
-    cases = list(_cases(rule, values, settings, variants, device or "cpu"))
+    trials = list(_trials(rule, values, settings, variants, device or "cpu"))
     with TemporaryDirectory() as folder, torch.no_grad(), np.errstate(all="ignore"):
         file = Path(folder, "exported.py")
         file.write_text(text, encoding="utf-8")
-        runs = _here(file, title, cases, originals) if device else _interpreted(file, title, cases)
+        runs = (
+            _here(file, title, trials, originals) if device else _interpreted(file, title, trials)
+        )
         try:
-            for case, history in zip(cases, runs, strict=True):
-                _compare(rule, values, case, history, _ROUNDINGS if is_fused else 0.0)
+            for trial, history in zip(trials, runs, strict=True):
+                _compare(rule, values, trial, history, _ROUNDINGS if is_fused else 0.0)
         except _Mismatch as error:
             raise ValueError(
                 f"Nothing was exported, as the file would not step as rule {rule.name!r} does: "
@@ -79,13 +81,13 @@ def _triton_device() -> str | None:
     return "cpu" if INTERPRETING else "cuda" if torch.cuda.is_available() else None
 
 
-def _cases(
+def _trials(
     rule: Rule,
     values: Mapping[str, Any],
     given: Mapping[str, Any],
     variants: Sequence[Variant],
     device: str,
-) -> Iterator[Case]:
+) -> Iterator[Trial]:
     """Each rank or shape at the defaults, and with each number that `nonzero` asks of changed."""
     asked: dict[tuple[int, ...], set[str]] = {}
     for trace, shape, _ in variants:
@@ -116,10 +118,10 @@ def _cases(
 
 
 def _here(
-    file: Path, title: str, cases: Sequence[Case], originals: Mapping[str, Any]
+    file: Path, title: str, trials: Sequence[Trial], originals: Mapping[str, Any]
 ) -> Iterator[Iterable[Any]]:
     try:
-        scope = rehearsal.load(file)
+        scope = dry_run.load(file)
     except Exception as error:
         raise _Mismatch(f"importing it raises {error!r}") from None
     call, by_copy = scope.get("call"), {scope[name]: f for name, f in originals.items()}
@@ -141,41 +143,41 @@ def _here(
 
     if call:
         scope["call"] = checked_call
-    for case in cases:
-        yield rehearsal.rehearse(scope[title], case)
+    for trial in trials:
+        yield dry_run.take_steps(scope[title], trial)
         for function in differing:
             name = getattr(function, "func", function).__name__.lstrip("_")
             raise _Mismatch(f"its copy of `{name}` gives other results")
 
 
-def _interpreted(file: Path, title: str, cases: Sequence[Case]) -> Iterator[Iterable[Any]]:
-    torch.save(cases, exchange := file.with_suffix(".pt"))
-    command = [sys.executable, "-P", rehearsal.__file__, str(file), title, str(exchange)]
+def _interpreted(file: Path, title: str, trials: Sequence[Trial]) -> Iterator[Iterable[Any]]:
+    torch.save(trials, data_file := file.with_suffix(".pt"))
+    command = [sys.executable, "-P", dry_run.__file__, str(file), title, str(data_file)]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         raise _Mismatch(f"running it ends with {done.stderr.strip().splitlines()[-1:]}")
-    yield from torch.load(exchange)
+    yield from torch.load(data_file)
 
 
 def _compare(
-    rule: Rule, values: Mapping[str, Any], case: Case, history: Iterable[Any], floor: float
+    rule: Rule, values: Mapping[str, Any], trial: Trial, history: Iterable[Any], floor: float
 ) -> None:
     """Each step starts from the file's own last one, so roundings do not add up."""
-    binding = rule.bind({**values, **case["settings"]})
-    numbers = pure.with_inputs(binding.numbers, case["inputs"])
-    tasks = [*[STEP] * rehearsal.STEPS, *map(View, case["views"])]
-    before: list[Any] = [(weight, {}) for weight in rehearsal.drawn(case, 0)]
+    binding = rule.bind({**values, **trial["settings"]})
+    numbers = pure.with_inputs(binding.numbers, trial["inputs"])
+    tasks = [*[STEP] * dry_run.STEPS, *map(View, trial["views"])]
+    before: list[Any] = [(weight, {}) for weight in dry_run.random_tensors(trial, 0)]
     for step, (task, found) in enumerate(zip(tasks, history, strict=True), 1):
         where = f"on step {step}" if task == STEP else f"in the view {task.name!r}"  # type: ignore[attr-defined]
-        where += f", for shape {list(case['shapes'][0])}"
-        where += "".join(f" and {name}={value}" for name, value in case["settings"].items())
-        if isinstance(found, str) and case["settings"] and found.startswith(_LIMITS):
+        where += f", for shape {list(trial['shapes'][0])}"
+        where += "".join(f" and {name}={value}" for name, value in trial["settings"].items())
+        if isinstance(found, str) and trial["settings"] and found.startswith(_LIMITS):
             return
         jobs = [
             pure.Job(rule.variant(binding, tuple(w.shape)), w, g, state, numbers, seed_of(0, n))
             for n, ((w, state), g) in enumerate(
-                zip(before, rehearsal.drawn(case, step), strict=True)
+                zip(before, dry_run.random_tensors(trial, step), strict=True)
             )
         ]
         try:
@@ -183,7 +185,7 @@ def _compare(
         except Exception as error:
             # The rule itself may fail on random values, or on the scalar that no one asked for.
             is_refused = isinstance(error, RuleError)
-            if not case["shapes"][0] if is_refused else isinstance(found, str):
+            if not trial["shapes"][0] if is_refused else isinstance(found, str):
                 return
             raise
         if isinstance(found, str):

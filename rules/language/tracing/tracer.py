@@ -31,13 +31,13 @@ from symstep.rules.language.trace import (
 )
 
 from .advice import explain
-from .building import Builder
-from .labels import member_name, unused_name
+from .builder import Builder
+from .names import member_name, unused_name
 from .operands import TRACER, Count, Descent, Names, Operand, State
 from .traps import Traps
 
 if TYPE_CHECKING:
-    from symstep.rules.language.derive.editing import Edit
+    from symstep.rules.language.derive.edits import Edit
 
 Key = tuple[Names, str]
 

@@ -39,7 +39,7 @@ from symstep.rules.language.errors import (
 from symstep.rules.language.nodes import Opaque
 
 from . import advice
-from .building import Builder
+from .builder import Builder
 from .limits import MOST_WORK, TOO_SLOW
 from .operands import TRACER, Operand
 

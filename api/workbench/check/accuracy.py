@@ -24,7 +24,7 @@ _ROUNDINGS = 8
 """The spacings by which a weight may be off, however small its change is."""
 
 
-class Loss(NamedTuple):
+class Inaccuracy(NamedTuple):
     equation: str
     """The name of its symbol."""
     error: float
@@ -32,7 +32,7 @@ class Loss(NamedTuple):
     """The largest of its exact values."""
 
 
-class Step:
+class ExactStep:
     """The exact values of the step that the jobs are about to take."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
@@ -43,14 +43,16 @@ class Step:
         spacings = (torch.finfo(getattr(torch, name)).eps for name in precisions)
         self._tolerance = max([TOLERANCE, *(32 * spacing for spacing in spacings)])
 
-    def loss_in(self, results: Sequence[tuple[Tensor, Mapping[str, Any]]]) -> Loss | None:
+    def inaccuracy_in(
+        self, results: Sequence[tuple[Tensor, Mapping[str, Any]]]
+    ) -> Inaccuracy | None:
         """The first equation that is to blame for a wrong weight or state, if there is one."""
         trace, wrong = self._trace, {}
         for n, (weight, state) in enumerate(results):
             stored = {v.final: state[v.name] for v in trace.state} | {trace.new_weight: weight}
             for symbol, value in stored.items():
-                if loss := self._loss(symbol, n, value):
-                    wrong[symbol] = loss
+                if off := self._compare(symbol, n, value):
+                    wrong[symbol] = off
         if not wrong:
             return None
         feeding = set(wrong)
@@ -59,13 +61,13 @@ class Step:
         named = _named_values(self._jobs)
         for symbol in (a.symbol for a in trace.assignments if a.symbol in feeding):
             for n, values in enumerate(named):
-                if symbol.name in values and (loss := self._loss(symbol, n, values[symbol.name])):
-                    return loss
+                if symbol.name in values and (off := self._compare(symbol, n, values[symbol.name])):
+                    return off
             if symbol in wrong:
                 break
         return wrong.get(symbol) or next(iter(wrong.values()))
 
-    def _loss(self, symbol: Symbol, n: int, value: Tensor) -> Loss | None:
+    def _compare(self, symbol: Symbol, n: int, value: Tensor) -> Inaccuracy | None:
         true, value = self._exact[symbol][n], value.detach().cpu().double()
         if value.numel() == true.numel():
             value = value.reshape(true.shape)
@@ -79,7 +81,7 @@ class Step:
             error -= _ROUNDINGS * torch.finfo(old.dtype).eps * max(size, old.abs().max().item())
         if error <= self._tolerance * scale:
             return None
-        return Loss(symbol.name, error / scale if scale else torch.inf, size)
+        return Inaccuracy(symbol.name, error / scale if scale else torch.inf, size)
 
 
 def _named_values(jobs: Sequence[Job]) -> list[dict[str, Tensor]]:

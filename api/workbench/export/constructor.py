@@ -13,7 +13,7 @@ from symstep.rules.language.keywords import Slots, refuse_unknown
 from .callees import is_literal
 
 
-class Keywords:
+class Constructor:
     def __init__(self, rule: Rule, settings: Mapping[str, Any]) -> None:
         refuse_unknown(settings, rule.settable, rule.name)
         self._rule, self._given = rule, rule.defaults | dict(settings)

@@ -12,10 +12,10 @@ from symstep.rules import adamw
 from symstep.rules.language import Rule, RuleError
 from symstep.runtime.optimizer import Optimizer
 
-from .problems import Problem, Surface, Task
+from .problems import Instance, Problem, Surface
 
 _EVALUATIONS = 40
-"""How often a training task is evaluated. A surface is evaluated at every step."""
+"""How often a training instance is evaluated. A surface is evaluated at every step."""
 _BLOW_UP = 1e6
 """A loss this many times the first has diverged, though it may take long to overflow."""
 
@@ -40,19 +40,19 @@ class Run:
 
 def prepare(
     rule: Rule, problem: Problem, settings: Mapping[str, Any], backend: str
-) -> tuple[Task, Optimizer]:
-    """A fresh task and its optimizer. Tensors that a rule for matrices refuses go to AdamW."""
+) -> tuple[Instance, Optimizer]:
+    """A fresh instance and its optimizer. Tensors that a rule for matrices refuses go to AdamW."""
     for name in sorted(set(rule.inputs) - {"loss"}):
         raise ValueError(f"Rule {rule.name!r} needs `{name}` at each step; only `loss` is known.")
     if isinstance(problem, Surface):
-        task = problem.task((2,) if _accepts(rule, (2,), settings) else (1, 2))
+        instance = problem.instance((2,) if _accepts(rule, (2,), settings) else (1, 2))
     else:
-        task = problem.task()
-    taken = [p for p in task.params if _accepts(rule, p.shape, settings)] or task.params
+        instance = problem.instance()
+    taken = [p for p in instance.params if _accepts(rule, p.shape, settings)] or instance.params
     groups: list[dict[str, Any]] = [{"params": taken, **settings}]
-    if rest := [p for p in task.params if not any(p is other for other in taken)]:
+    if rest := [p for p in instance.params if not any(p is other for other in taken)]:
         groups.append({"params": rest, "rule": adamw})
-    return task, Optimizer(groups, rule, backend=backend, seed=0)
+    return instance, Optimizer(groups, rule, backend=backend, seed=0)
 
 
 def _accepts(rule: Rule, shape: tuple[int, ...], settings: Mapping[str, Any]) -> bool:
@@ -68,7 +68,7 @@ def _accepts(rule: Rule, shape: tuple[int, ...], settings: Mapping[str, Any]) ->
 def run(
     label: str, rule: Rule, problem: Problem, settings: Mapping[str, Any], steps: int, backend: str
 ) -> Run:
-    task, optimizer = prepare(rule, problem, settings, backend)
+    instance, optimizer = prepare(rule, problem, settings, backend)
     others = sum(len(group["params"]) for group in optimizer.param_groups[1:])
     result = Run(label, settings.get("lr"), left_to_adamw=others)
     is_surface = isinstance(problem, Surface)
@@ -77,8 +77,8 @@ def run(
         if step % every == 0 or step == steps:
             if step:  # Before the first step, a view's state has no value yet.
                 optimizer.eval()
-            loss = _number(task.evaluate())
-            point = task.params[0].flatten().tolist() if is_surface else []
+            loss = _number(instance.evaluate())
+            point = instance.params[0].flatten().tolist() if is_surface else []
             optimizer.train()
             if not step and not math.isfinite(loss):
                 raise ValueError(f"The loss of `{problem.name}` is {loss} before the first step.")
@@ -88,15 +88,15 @@ def run(
             result.steps.append(step)
             result.losses.append(loss)
             result.path += [(point[0], point[1])] if point else []
-        if step < steps and not _step(task, optimizer):
+        if step < steps and not _step(instance, optimizer):
             result.diverged = True
             break
     return result
 
 
-def _step(task: Task, optimizer: Optimizer) -> bool:
+def _step(instance: Instance, optimizer: Optimizer) -> bool:
     optimizer.zero_grad()
-    loss = task.loss()
+    loss = instance.loss()
     if not math.isfinite(_number(loss)):
         return False
     if not isinstance(loss, Tensor) or not loss.requires_grad:

@@ -13,8 +13,8 @@ from sympy.printing.latex import LatexPrinter
 from symstep.rules.language import nodes
 from symstep.rules.language.trace import Trace
 
-from .extents import CONSTANT, TENSOR, Extents
 from .notation import Notation, word
+from .shapes import CONSTANT, TENSOR, Shapes
 
 _REDUCTIONS = {"Total": "sum", "Mean": "mean", "Rms": "RMS", "Amax": "max", "Amin": "min"}
 
@@ -34,13 +34,13 @@ def _fenced(text: str, left: str = "(", right: str = ")") -> str:
     return f"{left}{text}{right}"
 
 
-class Formulas(LatexPrinter):
+class ExpressionPrinter(LatexPrinter):
     """`step` is None for the general step `t`, or 1 to print what state starts at."""
 
     def __init__(self, trace: Trace, notation: Notation, step: int | None = None) -> None:
         super().__init__()
         self._trace, self._glyphs, self._step = trace, notation.glyphs, step
-        self._extents = Extents(trace)
+        self._shapes = Shapes(trace)
         self._firsts = {v.is_first for v in trace.state}
         self._old = {v.previous for v in trace.state}
         written = (*trace.hyperparameters, *(a.symbol for a in trace.assignments))
@@ -79,7 +79,7 @@ class Formulas(LatexPrinter):
                 return joint.join(_fenced(text) if nested else text for text, nested in parts)
             case sympy.Eq() if isinstance(value.lhs, nodes.Opaque) and value.rhs == 0:
                 return rf"\lnot {self._print(value.lhs)}"
-            case Relational() if self._extents.kind(value.lhs) < self._extents.kind(value.rhs):
+            case Relational() if self._shapes.level(value.lhs) < self._shapes.level(value.rhs):
                 return self._print(value.reversed)
         return self._own(value) or super()._print(value, **options)
 
@@ -130,7 +130,7 @@ class Formulas(LatexPrinter):
 
     def _bare(self, value: Any) -> Any:
         """Without the reshapes and transposes that cancel."""
-        shape = self._extents.shape
+        shape = self._shapes.shape
         if isinstance(value, sympy.UnevaluatedExpr) or (
             isinstance(value, nodes.Reshape) and shape(value) == shape(value.args[0])
         ):
@@ -156,7 +156,7 @@ class Formulas(LatexPrinter):
                 _is_negative(term),
                 term is not weight and not symbols & self._old,
                 term.is_Number,
-                -self._extents.kind(term),
+                -self._shapes.level(term),
                 weight in symbols,
                 max((self._position.get(s, -1) for s in symbols), default=0),
                 sympy.default_sort_key(term),
@@ -189,23 +189,23 @@ class Formulas(LatexPrinter):
 
     def _product(self, factors: list[Expr], alone: bool = True) -> str:
         """Coefficients come before the tensors that they scale."""
-        kind = self._extents.kind
+        level = self._shapes.level
 
         def place(x: Expr) -> tuple[Any, ...]:
             positions = sorted(self._position.get(s, -1) for s in x.free_symbols)
-            is_call = x.is_Function or (x.is_Add and kind(x) == CONSTANT)
-            return not x.is_Number, kind(x), is_call, positions, sympy.default_sort_key(x)
+            is_call = x.is_Function or (x.is_Add and level(x) == CONSTANT)
+            return not x.is_Number, level(x), is_call, positions, sympy.default_sort_key(x)
 
         factors = sorted(map(self._bare, factors), key=place)
         if not factors or (alone and len(factors) == 1 and not factors[0].is_Pow):
             return self._print(factors[0]) if factors else "1"
-        is_mixed = sum(kind(x) == TENSOR for x in factors) > 1
+        is_mixed = sum(level(x) == TENSOR for x in factors) > 1
         text, *rest = (
             _fenced(self._print(x)) if is_mixed and isinstance(x, nodes.Matmul) else self._factor(x)
             for x in factors
         )
         for (before, after), shown in zip(pairwise(factors), rest, strict=True):
-            if kind(before) == TENSOR:
+            if level(before) == TENSOR:
                 text += rf" \odot {shown}"
             elif self._is_word(before) or self._is_word(after) or shown[0].isdigit():
                 text += rf" \cdot {shown}"

@@ -21,7 +21,7 @@ from symstep.rules.language.rule import require_rule
 from symstep.workbench.settings import share_out
 
 from .problems import Problem, problem_from
-from .trials import Run, prepare, run
+from .runs import Run, prepare, run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -18,24 +18,24 @@ def load(file: Path) -> dict[str, Any]:
     return scope
 
 
-def drawn(case: dict[str, Any], step: int) -> list[torch.Tensor]:
+def random_tensors(trial: dict[str, Any], step: int) -> list[torch.Tensor]:
     """The gradients of a step. Those of step 0 are the first weights."""
     generator = torch.Generator().manual_seed(step)
-    draws = (torch.randn(shape, generator=generator, device="cpu") for shape in case["shapes"])
-    return [x.to(case["device"], getattr(torch, case["dtype"])) for x in draws]
+    draws = (torch.randn(shape, generator=generator, device="cpu") for shape in trial["shapes"])
+    return [x.to(trial["device"], getattr(torch, trial["dtype"])) for x in draws]
 
 
-def rehearse(exported: Any, case: dict[str, Any]) -> Iterator[Any]:
+def take_steps(exported: Any, trial: dict[str, Any]) -> Iterator[Any]:
     """The weights and the state after each step, and then each view. An error ends it, as text."""
-    params = drawn(case, 0)
+    params = random_tensors(trial, 0)
     try:
-        optimizer = exported(params, **case["settings"])
+        optimizer = exported(params, **trial["settings"])
         for step in range(1, STEPS + 1):
-            for param, gradient in zip(params, drawn(case, step), strict=True):
+            for param, gradient in zip(params, random_tensors(trial, step), strict=True):
                 param.grad = gradient
-            optimizer.step(**case["inputs"])
+            optimizer.step(**trial["inputs"])
             yield [(param.clone(), deepcopy(optimizer.state[param])) for param in params]
-        for name in case["views"]:
+        for name in trial["views"]:
             with optimizer.view(name):
                 viewed: Any = [(param.clone(), {}) for param in params]
             yield viewed
@@ -44,6 +44,6 @@ def rehearse(exported: Any, case: dict[str, Any]) -> Iterator[Any]:
 
 
 if __name__ == "__main__":
-    file, title, exchange = sys.argv[1:]
+    file, title, data_file = sys.argv[1:]
     exported = load(Path(file))[title]
-    torch.save([list(rehearse(exported, case)) for case in torch.load(exchange)], exchange)
+    torch.save([list(take_steps(exported, trial)) for trial in torch.load(data_file)], data_file)

@@ -17,7 +17,7 @@ from symstep.runtime.modes import debug, live
 from symstep.runtime.optimizer import Optimizer
 from symstep.workbench.settings import stand_ins
 
-from . import digits
+from . import accuracy
 
 Shape = tuple[int, ...]
 
@@ -202,7 +202,7 @@ def _run(
             if fault := debug.first_fault(optimizer, inputs):
                 location, equation = fault.location or trace.location, fault.equation or rule.name
                 return _Failure(step, location, equation, fault.problem)
-            exact = digits.Step(jobs)
+            exact = accuracy.ExactStep(jobs)
             optimizer.step(**inputs)
         except RuntimeError as error:  # As from a decomposition that is given a singular matrix.
             calls = [a for a in trace.assignments if a.value.has(nodes.Call)]
@@ -210,8 +210,8 @@ def _run(
                 raise
             place = debug.line_of(trace, (calls or trace.assignments)[0].symbol.name)
             return _Failure(step, *place, f"calls a function that fails: {str(error).rstrip('.')}")
-        if loss := exact.loss_in([(param, optimizer.state[param]) for param in params]):
-            return _Failure(step, *debug.line_of(trace, loss.equation), _described(loss))
+        if wrong := exact.inaccuracy_in([(param, optimizer.state[param]) for param in params]):
+            return _Failure(step, *debug.line_of(trace, wrong.equation), _described(wrong))
     return None
 
 
@@ -220,11 +220,11 @@ def _copied(job: Job) -> Job:
     return job._replace(weight=job.weight.clone(), state=state)
 
 
-def _described(loss: digits.Loss) -> str:
-    if loss.size > _FLOAT32.max:
-        return f"overflows: its value is {loss.size:.0e}"
-    if 0 < loss.size < _FLOAT32.smallest_normal:
-        return f"underflows, and loses its digits: its value is at most {loss.size:.0e}"
-    if loss.error == torch.inf:
-        return "is not 0, as it should be" if not loss.size else "gives NaN or infinity"
-    return f"loses its digits: it is off by {loss.error:.1e} of its size"
+def _described(wrong: accuracy.Inaccuracy) -> str:
+    if wrong.size > _FLOAT32.max:
+        return f"overflows: its value is {wrong.size:.0e}"
+    if 0 < wrong.size < _FLOAT32.smallest_normal:
+        return f"underflows, and loses its digits: its value is at most {wrong.size:.0e}"
+    if wrong.error == torch.inf:
+        return "is not 0, as it should be" if not wrong.size else "gives NaN or infinity"
+    return f"loses its digits: it is off by {wrong.error:.1e} of its size"

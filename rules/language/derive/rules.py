@@ -10,12 +10,12 @@ from sympy import Basic, Expr, Symbol
 
 from symstep.rules.language.errors import Location, RuleError, here, suggestion
 from symstep.rules.language.keywords import Keyword
-from symstep.rules.language.tracing.captured import captured
-from symstep.rules.language.tracing.labels import member_name
 from symstep.rules.language.tracing.limits import Measures
+from symstep.rules.language.tracing.names import member_name
 from symstep.rules.language.tracing.operands import State
+from symstep.rules.language.tracing.outer_values import captured
 
-from .editing import (
+from .edits import (
     Edit,
     Replacing,
     Substituting,

@@ -20,9 +20,9 @@ from symstep.rules.language import Rule, Trace
 
 from . import excerpts
 from .callees import Callees
+from .constructor import Constructor
 from .equations import Equations
 from .kernels import Kernels
-from .keywords import Keywords
 from .variants import Explorer
 from .verification import verify
 
@@ -96,7 +96,7 @@ def _checked(shapes: Iterable[Any]) -> list[tuple[int, ...]]:
 def _source(
     rule: Rule, backend: str, dtype: str, shapes: list[tuple[int, ...]], settings: dict[str, Any]
 ) -> str:
-    is_fused, keywords = backend == "triton", Keywords(rule, settings)
+    is_fused, keywords = backend == "triton", Constructor(rule, settings)
     libraries = [files("symstep.runtime.backends.torch") / "library.py"]
     if is_fused:
         libraries[:0] = [files(__package__) / "launcher.py"]

@@ -10,7 +10,7 @@ from symstep.rules.language.trace import Shape, Trace
 CONSTANT, NUMBER, TENSOR = range(3)
 
 
-class Extents:
+class Shapes:
     def __init__(self, trace: Trace) -> None:
         whole = trace.shape or (2,) * (trace.rank or 1)
         self._shapes: dict[Symbol, Shape] = {trace.weight: whole, trace.gradient: whole}
@@ -21,7 +21,7 @@ class Extents:
             for v in trace.state:
                 self._shapes[v.previous] = _broadcast([self.shape(v.final), self.shape(v.initial)])
 
-    def kind(self, value: Basic) -> int:
+    def level(self, value: Basic) -> int:
         if value.free_symbols <= self._constants:
             return CONSTANT
         return TENSOR if self.shape(value) else NUMBER

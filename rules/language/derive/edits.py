@@ -15,7 +15,7 @@ from sympy import Basic, Dummy, Expr
 
 from symstep.rules.language.errors import Location, RuleError, suggestion
 from symstep.rules.language.nodes import Noise, check_vocabulary
-from symstep.rules.language.tracing.labels import member_name, unused_name
+from symstep.rules.language.tracing.names import member_name, unused_name
 from symstep.rules.language.tracing.operands import Descent, Names, State, as_expression
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from symstep.rules.language.trace import Trace
 
-from .formulas import Formulas
 from .notation import Notation, word
+from .printer import ExpressionPrinter
 
 
 class Line(NamedTuple):
@@ -21,7 +21,9 @@ class Typeset:
         self, trace: Trace, inputs: Collection[str] = (), symbols: Mapping[str, str] | None = None
     ) -> None:
         self.notation = Notation(trace, inputs, symbols or {})
-        now, start = (Formulas(trace, self.notation, step).right_side for step in (None, 1))
+        now, start = (
+            ExpressionPrinter(trace, self.notation, step).right_side for step in (None, 1)
+        )
         self.starts = [Line(start(v.previous), start(v.initial)) for v in trace.state]
         self.steps = [Line(now(a.symbol), now(a.value)) for a in trace.assignments]
         # A view is taken after the step, when `w` is the new weight.
