@@ -7,8 +7,8 @@ from typing import Any
 
 from symstep.codegen.backends import DIALECTS
 from symstep.rules.language import Rule, RuleError, Trace
-from symstep.rules.language.rule import EXAMPLE_SHAPE
 from symstep.rules.language.trace import Shape
+from symstep.rules.language.variants import EXAMPLE_SHAPE
 
 from .analysis.bounds import bands_of
 from .formats.choice import StateFormat, encodings_for, has_long_rows, is_state_format

@@ -10,7 +10,7 @@ from symstep.codegen.program import Program
 from symstep.codegen.render import render
 from symstep.rules import CATALOGUE
 from symstep.rules.language import Rule
-from symstep.rules.language.rule import EXAMPLE_SHAPE
+from symstep.rules.language.variants import EXAMPLE_SHAPE
 from symstep.workbench.algorithm import latex
 from symstep.workbench.explanation import explain
 

@@ -22,8 +22,9 @@ from .functions import (
 from .keywords import Decay, Hyper, NonNegative, Range, option, step_input
 from .matrices import call, matmul, reshape, transpose
 from .rule import Rule, rule
-from .trace import Trace
-from .tracing.operands import Descent, State
+from .trace import Trace as Trace
+from .tracing.operands import Descent
+from .tracing.state import State
 
 __all__ = [
     "Decay",
@@ -34,7 +35,6 @@ __all__ = [
     "Rule",
     "RuleError",
     "State",
-    "Trace",
     "amax",
     "amin",
     "call",

@@ -8,9 +8,10 @@ from sympy import Expr
 
 from .errors import RuleError
 from .keywords import Keyword, keywords_of
-from .rule import Rule
-from .tracing.operands import Descent, State
-from .tracing.tracer import unclaimed
+from .rule import Rule, require_rule
+from .tracing.names import unclaimed
+from .tracing.operands import Descent
+from .tracing.state import State, separate_state
 
 
 class Inner:
@@ -23,11 +24,11 @@ class Inner:
     def __call__(self, w: Expr, g: Expr, **changes: Any) -> Any:
         if not self._prefix:
             return self._rule.function(w, g, self._s, **self.values | changes)
-        with self._s._tracer.own_names(self._prefix) as own:
+        with separate_state(self._s, self._prefix) as own:
             return self._rule.function(w, g, own, **self.values | changes)
 
     def descent(self, w: Expr, g: Expr) -> Descent:
-        """For a wrapper that needs the update apart from the decay."""
+        """The rule's step with its update and its decay apart. A bare weight is refused."""
         result = self(w, g)
         if not isinstance(result, Descent):
             raise RuleError(
@@ -57,8 +58,7 @@ def compose(
     get that rule's role and `_` in front, and the body's get `outer_`. `fixed` keywords are hidden.
     """
     for part in (inner, *others.values()):
-        if not isinstance(part, Rule):
-            raise TypeError(f"`{name}` wraps a Rule, as `@symstep.rule` makes, got {part!r}")
+        require_rule(part)
     fixed = dict(fixed or {})
     public: dict[str, Keyword] = {}
 
@@ -82,7 +82,7 @@ def compose(
 
         parts = [Inner(inner, s, values_for(inner_names) | fixed)]
         parts += [Inner(r, s, values_for(other_names[k]), f"{k}_") for k, r in others.items()]
-        with s._tracer.own_names("outer_") as own:
+        with separate_state(s, "outer_") as own:
             return body(w, g, own, *parts, **values_for(own_names))
 
     title = f"{name}({', '.join(part.name for part in (inner, *others.values()))})"
@@ -91,5 +91,5 @@ def compose(
 
 
 def afterwards(s: State, action: Callable[[Expr], None]) -> None:
-    """Call `action` on the new weight, once every wrapper has had its say."""
+    """Call `action` on the new weight, once the outermost wrapper has returned it."""
     s._tracer.afterwards(action)

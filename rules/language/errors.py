@@ -4,7 +4,8 @@ import difflib
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ _PACKAGES = {"sympy": SYMPY, "mpmath": SYMPY, "numpy": ARRAYS, "torch": ARRAYS}
 
 
 class Location(NamedTuple):
+    """A line of the user's source."""
+
     file: str
     line: int
 
@@ -27,7 +30,7 @@ class RuleError(ValueError):
 
     depends_on_shape = False
     is_mistake = False
-    """Not the rule's own refusal of a shape, which it raises itself or by unpacking `w.shape`."""
+    """False if the rule itself refused, by raising an error or by unpacking `w.shape`."""
 
     def __init__(self, problem: str, location: Location | None = None, rule: str = "") -> None:
         super().__init__(problem, location, rule)
@@ -37,6 +40,15 @@ class RuleError(ValueError):
         place = [str(self.location)] if self.location else []
         place += [f"rule {self.rule!r}"] if self.rule else []
         return f"{', '.join(place)}: {self.problem}" if place else self.problem
+
+
+@contextmanager
+def located(location: Location, rule: str = "") -> Iterator[None]:
+    """Give a location to a `RuleError` that has none."""
+    try:
+        yield
+    except RuleError as error:
+        raise RuleError(error.problem, error.location or location, rule) from None
 
 
 def owner_of(scope: dict[str, Any]) -> int:
@@ -80,6 +92,7 @@ def raised_at(error: BaseException) -> Location | None:
 
 
 def is_refusal(error: BaseException) -> bool:
+    """Whether the rule's own code raised the error, as it does for a shape that it cannot take."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return isinstance(error, ValueError | IndexError | AssertionError) and is_user_frame(frame)
 
@@ -88,3 +101,8 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that names the nearest known word, or nothing."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean `{prefix}{close[0]}`?" if close else ""
+
+
+def suggestion_or_list(name: str, known: Collection[str], lead: str = "It has") -> str:
+    """A sentence that names the nearest known word, or else all of them."""
+    return suggestion(name, known) or f" {lead}: {', '.join(known) or 'none'}."

@@ -11,8 +11,9 @@ from sympy.logic.boolalg import Boolean
 
 from . import nodes
 from .errors import RuleError
-from .tracing.operands import TRACER, Descent, as_expression
-from .tracing.tracer import Tracer
+from .tracing.operands import Descent, as_expression
+from .tracing.run import call_site
+from .tracing.tracer import TRACER, Tracer
 
 Over = str | int | Sequence[int]
 
@@ -20,7 +21,7 @@ _untraced_sites = count()
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Expr:
-    """Select by a condition. A NaN or infinity in the other branch has no effect."""
+    """`if_true` where the condition holds, else `if_false`. A NaN in the other has no effect."""
     condition = as_expression(condition)
     if not isinstance(condition, Boolean):
         raise RuleError(f"`where` takes a condition such as `x > 0` first, got `{condition}`.")
@@ -33,12 +34,12 @@ def isfinite(x: Any) -> Boolean:
 
 
 def descend(update: Any, decay: Any = 0) -> Descent:
-    """Return this from a rule to mean `w - decay - update`, with the two parts kept apart."""
+    """A rule's result, `w - decay - update`, with the two parts kept apart for wrappers."""
     return Descent(as_expression(update), as_expression(decay))
 
 
 def nonzero(hyperparameter: Any) -> bool:
-    """Ask while tracing whether a hyperparameter is nonzero. Each answer gets its own kernel."""
+    """Whether a hyperparameter is nonzero, for Python's `if`. Each answer gets its own kernel."""
     expression = as_expression(hyperparameter)
     if not expression.free_symbols:
         return not expression.is_zero
@@ -51,32 +52,32 @@ def first(state: Any) -> Expr:
 
 
 def total(x: Any, over: Over = "tensor") -> Expr:
-    """The sum of `x` over each tensor, the whole model, or some axes."""
+    """The sum of `x` over each "tensor", the whole "model", or the axes given."""
     return _reduce(nodes.Total, x, over)
 
 
 def mean(x: Any, over: Over = "tensor") -> Expr:
-    """The mean of `x` over each tensor, the whole model, or some axes."""
+    """The mean of `x` over each "tensor", the whole "model", or the axes given."""
     return _reduce(nodes.Mean, x, over)
 
 
 def norm(x: Any, over: Over = "tensor") -> Expr:
-    """The Euclidean norm of `x` over each tensor, the whole model, or some axes."""
+    """The Euclidean norm of `x` over each "tensor", the whole "model", or the axes given."""
     return _reduce(nodes.Norm, x, over)
 
 
 def rms(x: Any, over: Over = "tensor") -> Expr:
-    """The root of the mean square of `x` over each tensor, the whole model, or some axes."""
+    """The root mean square of `x` over each "tensor", the whole "model", or the axes given."""
     return _reduce(nodes.Rms, x, over)
 
 
 def amax(x: Any, over: Over = "tensor") -> Expr:
-    """The largest value of `x` over each tensor, the whole model, or some axes."""
+    """The largest value of `x` over each "tensor", the whole "model", or the axes given."""
     return _reduce(nodes.Amax, x, over)
 
 
 def amin(x: Any, over: Over = "tensor") -> Expr:
-    """The smallest value of `x` over each tensor, the whole model, or some axes."""
+    """The smallest value of `x` over each "tensor", the whole "model", or the axes given."""
     return _reduce(nodes.Amin, x, over)
 
 
@@ -123,5 +124,5 @@ def _reduce(kind: type[nodes.Reduction], x: Any, over: Any) -> Expr:
     site = ""
     if over == "model":
         tracer = TRACER.get(None)
-        site = tracer.call_site() if tracer else str(next(_untraced_sites))
+        site = call_site(tracer) if tracer else str(next(_untraced_sites))
     return kind(as_expression(x), Str(over), Str(site))

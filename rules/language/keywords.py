@@ -15,7 +15,11 @@ REQUIRED: Any = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Range:
-    """The values that a hyperparameter, or each member of a tuple, may be given."""
+    """A hyperparameter's allowed values, from `low` to below `high`.
+
+    Write `beta: Annotated[Hyper, Range(0.5, 1)] = 0.9`. It holds for each member of a tuple, and is
+    checked when a parameter group is added.
+    """
 
     low: float
     high: float = math.inf
@@ -27,19 +31,26 @@ class Range:
         return f"at least {self.low}" + (f" and below {self.high}" * (self.high < math.inf))
 
 
-Hyper: TypeAlias = Any
+Hyper: TypeAlias = Annotated[Any, "hyperparameter"]
 NonNegative: TypeAlias = Annotated[Any, Range(0)]
 Decay: TypeAlias = Annotated[Any, Range(0, 1)]
+# An alias has no other way to a docstring that `help` finds.
+Hyper.__doc__ = "The annotation of a hyperparameter that may have any value."
+NonNegative.__doc__ = "The annotation of a hyperparameter that must be at least 0."
+Decay.__doc__ = "The annotation of a hyperparameter that must be at least 0 and below 1."
 
 
 @dataclass(frozen=True)
-class _Fixed:
+class _Option:
     value: Any
 
 
 def option(value: Any) -> Any:
-    """Mark a default as an option, so that the rule gets a plain value: `rounds=option(5)`."""
-    return _Fixed(value)
+    """Mark a default as an option, as in `rounds=option(5)`.
+
+    The rule gets the Python value and not a symbol, and each value gets its own kernel.
+    """
+    return _Option(value)
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,11 @@ class Slots:
     absent: tuple[int, ...] = ()
     """The members that are None, as they may be where the default's are."""
 
+    @property
+    def count(self) -> int:
+        """How many of `Binding.numbers` are this keyword's."""
+        return 1 if self.length is None else self.length - len(self.absent)
+
 
 _NUMBER = Slots(None)
 
@@ -77,6 +93,8 @@ class Binding(NamedTuple):
 
 @dataclass(frozen=True)
 class Keyword:
+    """One keyword argument of a rule: a hyperparameter, an option or a step's input."""
+
     name: str
     default: Any = REQUIRED
     is_option: bool = False
@@ -85,11 +103,14 @@ class Keyword:
 
     @classmethod
     def declare(cls, name: str, default: Any, allowed: Range | None = None) -> "Keyword":
-        if isinstance(default, _Fixed):
+        if isinstance(default, _Option):
             return cls(name, default.value, is_option=True)
         if isinstance(default, Input):
             return cls(name, is_input=True)
         return cls(name, default, isinstance(default, bool | str), allowed)
+
+    def as_parameter(self) -> inspect.Parameter:
+        return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=self.default)
 
     def read(self, value: Any, numbers: list[Any]) -> Any:
         """Append the value's numbers, and return its entry in the form."""

@@ -25,7 +25,7 @@ def matmul(a: Any, b: Any, precision: str | None = None) -> Expr:
 
 
 def transpose(x: Any) -> Expr:
-    """Swap the last two axes."""
+    """`x` with its last two axes swapped."""
     return nodes.Transpose(as_expression(x))
 
 

@@ -17,7 +17,9 @@ from sympy.logic import boolalg
 from .errors import RuleError
 
 
-class _Real(Function):
+class Builtin(Function):
+    """A function that the language adds. It prints as its name in lower case."""
+
     is_commutative = True
     is_number = False
 
@@ -35,8 +37,12 @@ class _Real(Function):
     def _eval_derivative(self, symbol: Basic) -> Expr:
         raise RuleError(f"`diff` cannot see into `{self}`. Differentiate one element's term.")
 
+    def _sympystr(self, printer: Any) -> str:
+        shown = (printer._print(arg) for arg in self.args if arg != Str(""))
+        return f"{type(self).__name__.lower()}({', '.join(shown)})"
 
-class Opaque(_Real):
+
+class Opaque(Builtin):
     """Its argument, hidden from the simplifications that are wrong for NaN."""
 
     def _eval_derivative(self, symbol: Basic) -> Expr:
@@ -46,10 +52,10 @@ class Opaque(_Real):
         return f"({printer._print(self.args[0])})"
 
 
-class Reduction(_Real):
-    """Arguments: the operand, what is reduced over, and the call site of a model reduction.
+class Reduction(Builtin):
+    """A reduction. Arguments: the operand, what is reduced over, and a model reduction's site.
 
-    The site tells the runtime which reductions are the same one in two variants of a rule.
+    The call site tells the runtime which reductions are the same one in two variants of a rule.
     """
 
     @property
@@ -93,23 +99,23 @@ class Amax(Reduction): ...
 class Amin(Reduction): ...
 
 
-class Numel(_Real):
-    def _sympystr(self, printer: Any) -> str:
-        return f"numel({printer._print(self.args[0])})"
+class Numel(Builtin): ...
 
 
-class Size(_Real):
-    def _sympystr(self, printer: Any) -> str:
-        return f"size({printer._print(self.args[0])}, {self.args[1]})"
+class Size(Builtin): ...
 
 
-class Epsilon(_Real):
+AGGREGATES = Reduction, Numel, Size
+"""The functions whose result does not have their operand's shape."""
+
+
+class Epsilon(Builtin):
     def _sympystr(self, printer: Any) -> str:
         return "machine_epsilon()"
 
 
-class Noise(_Real):
-    """Arguments: the weight and the step, which it varies with, and the number of the draw."""
+class Noise(Builtin):
+    """A random draw. Arguments: the weight and the step, which it varies with, and its number."""
 
     def _sympystr(self, printer: Any) -> str:
         return f"{type(self).__name__.lower()}({self.args[2]})"
@@ -121,16 +127,12 @@ class Uniform(Noise): ...
 class Normal(Noise): ...
 
 
-class MatrixFunction(_Real):
+class MatrixFunction(Builtin):
     """Something that torch computes from whole tensors."""
-
-    def _sympystr(self, printer: Any) -> str:
-        shown = (printer._print(arg) for arg in self.args if arg != Str(""))
-        return f"{type(self).__name__.lower()}({', '.join(shown)})"
 
 
 class Matmul(MatrixFunction):
-    """Arguments: the two factors, and the name of the precision."""
+    """A matrix product. Arguments: the two factors, and the name of the precision."""
 
 
 class Transpose(MatrixFunction): ...
@@ -144,7 +146,7 @@ _COUNTER = count()
 
 
 def _serial_of(function: Any) -> int:
-    """SymPy orders the terms of a sum by it. An address would differ between runs and replicas."""
+    """A number that orders the terms of a sum. An address would differ between replicas."""
     try:
         return _SERIALS.setdefault(function, next(_COUNTER))
     except TypeError:  # Such as a method of `torch.Tensor`, which its name tells apart.
@@ -178,7 +180,7 @@ class Callee(sympy.Atom):
 
 
 class Call(MatrixFunction):
-    """Arguments: a `Callee`, which of its results this is, and its operands."""
+    """A result of `call`. Arguments: a `Callee`, which result this is, and the operands."""
 
     def _sympystr(self, printer: Any) -> str:
         callee, result, *operands = self.args
@@ -203,7 +205,7 @@ _STRUCTURE = (
     *(sympy.re, sympy.im, sympy.arg, sympy.conjugate),
     *(Relational, boolalg.And, boolalg.Or, boolalg.Not, boolalg.Xor, boolalg.ITE),
     *(boolalg.BooleanAtom, sympy.Symbol, sympy.Number, sympy.NumberSymbol, Str),
-    *(Opaque, Epsilon, Reduction, Numel, Size, Noise, MatrixFunction, Callee, sympy.Tuple),
+    *(Builtin, Callee, sympy.Tuple),
 )
 
 

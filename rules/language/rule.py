@@ -1,4 +1,4 @@
-"""`Rule`: a function of symbols, its keywords, and the variants traced from it."""
+"""`Rule`, and the decorator that makes one."""
 
 import contextlib
 import inspect
@@ -6,29 +6,24 @@ import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from inspect import Parameter
+from typing import Any, Self
 
 from sympy import Eq
 
 from .derive.rules import replaced, substituted
-from .errors import Location, RuleError, here
-from .keywords import REQUIRED, Binding, Keyword, keywords_of, refuse_unknown
+from .errors import Location, RuleError, here, located
+from .keywords import Keyword, keywords_of, refuse_unknown
 from .latex.lines import Typeset
-from .trace import Shape, Trace
 from .tracing.bare_equations import BareEquations
 from .tracing.outer_values import captured
-from .tracing.tracer import Tracer, is_nonzero
+from .tracing.state import separate_state
+from .variants import Traceable
 
-RESERVED = (
-    *("params", "rule", "seed", "state_format", "weight_format", "lazy"),
-    *("backend", "flatten", "in_backward", "offload", "skip_nonfinite", "debug"),
-)
-"""Keywords that belong to the optimizer."""
-EXAMPLE_SHAPE = (256, 512)
-"""What a rule is traced for when there is no parameter to ask."""
+_OPERANDS = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in "wgs"]
 
 
-class Rule:
+class Rule(Traceable):
     """An optimizer as equations. Make one with `@rule`, or from bare equations:
 
     >>> from sympy import Eq, symbols
@@ -36,7 +31,7 @@ class Rule:
     >>> Rule("momentum", [Eq(m, mu * m + g), Eq(w, w - lr * m)], lr=0.01, mu=0.9)
     <Rule momentum(lr=0.01, mu=0.9)>
 
-    The equations are assignments, read in order. `initial` maps state to its starting value.
+    The equations are assignments, read in order. `initial` maps state to its initial value.
     """
 
     def __init__(
@@ -51,7 +46,8 @@ class Rule:
         location = here()
         function = BareEquations(tuple(equations), dict(initial or {}), location)
         keywords = [Keyword.declare(key, default) for key, default in defaults.items()]
-        self._define(name, function, keywords, location, "")
+        super().__init__(name, function, keywords, location)
+        self._document("")
         self.trace()
 
     @classmethod
@@ -63,52 +59,27 @@ class Rule:
         location: Location,
         doc: str,
     ) -> "Rule":
+        """A rule from its parts, for wrappers and pickles. Nothing is traced yet."""
         self = cls.__new__(cls)
-        self._define(name, function, keywords, location, doc)
+        Traceable.__init__(self, name, function, keywords, location)
+        self._document(doc)
         return self
 
-    def _define(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        keywords: Sequence[Keyword],
-        location: Location,
-        doc: str,
-    ) -> None:
-        self.name, self.function, self.location, self.__doc__ = name, function, location, doc
-        self.keywords = {keyword.name: keyword for keyword in keywords}
-        self.inputs = [keyword.name for keyword in keywords if keyword.is_input]
-        self.settable = {name: k for name, k in self.keywords.items() if not k.is_input}
-        self._variants: dict[tuple[Any, ...], list[Trace]] = {}
-        for taken in self.keywords.keys() & RESERVED:
-            raise RuleError(f"`{taken}` is a keyword of the optimizer. Rename it.", location, name)
+    def _document(self, doc: str) -> None:
+        """Set what `help` shows."""
+        self.__name__, self.__doc__ = self.name, doc
+        with contextlib.suppress(ValueError):  # A bare equation's symbol may have any name.
+            named = [k.as_parameter() for k in self.keywords.values()]
+            self.__signature__ = inspect.Signature([*_OPERANDS, *named])
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return {k.name: k.default for k in self.keywords.values() if k.default is not REQUIRED}
+    def __get__(self, instance: Any, owner: Any = None) -> Self:
+        """As a class attribute a rule stays itself. Having this makes `help` show a signature."""
+        return self
 
     @property
     def equations(self) -> list[Eq]:
         """The equations at the default settings, in order."""
         return self.example().equations
-
-    def trace(self, shape: Shape = EXAMPLE_SHAPE, /, **values: Any) -> Trace:
-        """The variant for these settings. A keyword with no default is taken to be a number."""
-        refuse_unknown(values, self.keywords, self.name)
-        values = dict.fromkeys(self.keywords, 1.0) | self.defaults | values
-        return self.variant(self.bind(values), tuple(shape))
-
-    def example(self, shape: Sequence[int] | None = None, /, **values: Any) -> Trace:
-        """As `trace`. With no shape, a rule that refuses the example's is tried on other ranks."""
-        if shape is not None:
-            return self.trace(tuple(shape), **values)
-        try:
-            return self.trace(**values)
-        except RuleError as error:
-            for rank in (1, 3, 4) if error.depends_on_shape and not error.is_mistake else ():
-                with contextlib.suppress(RuleError):
-                    return self.trace(EXAMPLE_SHAPE[:1] * rank, **values)
-            raise
 
     def replace(self, name: str | None = None, /, **equations: Any) -> "Rule":
         """A new rule, called `name` if that is given, with other right-hand sides.
@@ -117,7 +88,7 @@ class Rule:
         matched by name to those in `equations`, and the equation's own name stands for its old
         right-hand side. A parameter with a default is a new keyword, and `s` gives new state.
         """
-        return replaced(self, name, equations)
+        return self.from_function(*replaced(self, name, equations))
 
     def subs(self, *given: Any, **names: Any) -> "Rule":
         """A new rule with something else wherever this one has a name, expression or function.
@@ -128,42 +99,22 @@ class Rule:
         name = given[0] if given and isinstance(given[0], str) else None
         match given[name is not None :]:
             case ():
-                return substituted(self, name, names)
-            case (Mapping() as pairs,):
-                return substituted(self, name, {**pairs, **names})
+                pairs = names
+            case (Mapping() as mapping,):
+                pairs = {**mapping, **names}
             case (old, new):
-                return substituted(self, name, {old: new, **names})
-        problem = "write `rule.subs(old=new)`, or `rule.subs({old: new})` for an expression."
-        raise RuleError(problem, here(), self.name)
-
-    def bind(self, values: Mapping[str, Any]) -> Binding:
-        """Check the type of each keyword's value. Other keys are ignored."""
-        numbers: list[Any] = []
-        if self.inputs:
-            values = {**values, **dict.fromkeys(self.inputs)}
-        try:
-            form = tuple([k.read(values[k.name], numbers) for k in self.keywords.values()])
-        except KeyError as missing:
-            raise TypeError(f"Rule {self.name!r} needs a value for {missing}.") from None
-        return Binding(form, numbers)
-
-    def variant(self, binding: Binding, shape: Shape) -> Trace:
-        """Find the trace whose options and questions agree with the binding, or make it."""
-        known = self._variants.setdefault(binding.form, [])
-        for trace in known:
-            if trace.fits(shape) and all(
-                is_nonzero(question, trace.hyperparameters, binding.numbers) == answer
-                for question, answer in trace.answers.items()
-            ):
-                return trace
-        tracer = Tracer(self.name, list(self.keywords.values()), binding, shape)
-        known.append(trace := tracer.run(self.function, self.location))
-        return trace
+                pairs = {old: new, **names}
+            case _:
+                problem = (
+                    "write `rule.subs(old=new)`, or `rule.subs({old: new})` for an expression."
+                )
+                raise RuleError(problem, here(), self.name)
+        return self.from_function(*substituted(self, name, pairs))
 
     def __call__(self, w: Any, g: Any, s: Any, /, **values: Any) -> Any:
         """Use this rule inside another. Its state is its own, even if the names are the same."""
         refuse_unknown(values, self.keywords, self.name)
-        with s._tracer.own_names(f"{self.name}_") as own:
+        with separate_state(s, f"{self.name}_") as own:
             result = self.function(w, g, own, **(self.defaults | values))
         s._tracer.adopt(own._names, s._names)
         return result
@@ -195,13 +146,21 @@ def _restore(pickled: bytes) -> Rule:
 
 
 def rule(function: Callable[..., Any]) -> Rule:
-    """Turn `def name(w, g, s, *, ...)` into a `Rule`. Mistakes are reported here and now."""
+    """Turn `def name(w, g, s, *, ...)` into a `Rule`. A mistake raises `RuleError` at once.
+
+    The function is called on SymPy symbols for the weight and its gradient, and on a `State`. It
+    returns the new weight, or `descend(update, decay)`. A keyword that is a number or a tuple of
+    numbers is a hyperparameter, and one that is a bool or a string is an option.
+
+    >>> @rule
+    ... def momentum(w, g, s, *, lr=0.01, mu=0.9):
+    ...     s.m = mu * s.m + g
+    ...     return w - lr * s.m
+    """
     code = inspect.unwrap(function).__code__
     location = Location(code.co_filename, code.co_firstlineno)
-    try:
+    with located(location, function.__name__):
         keywords = keywords_of(function)
-    except RuleError as error:
-        raise RuleError(error.problem, location, function.__name__) from None
     doc = inspect.getdoc(function) or ""
     made = Rule.from_function(function.__name__, captured(function), keywords, location, doc)
     # The tests trace the catalogue, so that importing it need not.

@@ -1,11 +1,11 @@
 """A traced rule: ordered equations over symbols. This is all that the compiler sees."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sympy import Eq, Expr, Symbol
+from sympy import Eq, Expr, Float, Symbol
 
 from . import nodes
 from .errors import Location
@@ -20,7 +20,7 @@ TRAINING_WEIGHT_KEY = "training_weight"
 
 @dataclass(frozen=True)
 class Assignment:
-    """`symbol` stands for `value` in every later equation."""
+    """A named equation. `symbol` stands for `value` in every later one."""
 
     name: str
     symbol: Symbol
@@ -34,7 +34,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class StateVariable:
-    """A name that is kept from one step to the next."""
+    """A value that is kept between steps, with its symbols before and after one."""
 
     name: str
     previous: Symbol
@@ -77,7 +77,7 @@ class Trace:
 
     @cached_property
     def symbols(self) -> set[Symbol]:
-        """Those that some equation reads."""
+        """The symbols that some equation, initial value or view reads."""
         return self.atoms(Symbol)
 
     @cached_property
@@ -95,6 +95,11 @@ class Trace:
     def fits(self, shape: Shape) -> bool:
         return self.rank in (None, len(shape)) and self.shape in (None, shape)
 
+    def agrees_with(self, numbers: Sequence[Any]) -> bool:
+        """Whether these hyperparameter values give `nonzero` the answers that it got."""
+        answers = self.answers.items()
+        return all(is_nonzero(x, self.hyperparameters, numbers) == answer for x, answer in answers)
+
     def describe(self) -> list[str]:
         """The initial values, the equations and the views, one line of text each."""
         return [
@@ -102,3 +107,14 @@ class Trace:
             *(f"{a.symbol} = {a.value}" for a in self.assignments),
             *(f"view {name} = {view.value}" for name, view in self.views.items()),
         ]
+
+
+def is_nonzero(expression: Expr, symbols: Sequence[Symbol], numbers: Sequence[Any]) -> bool:
+    """Answer `nonzero` for the given hyperparameter values. A tensor counts as nonzero."""
+    if expression.is_Symbol:
+        value = numbers[symbols.index(expression)]
+        return not isinstance(value, float) or value != 0
+    if expression.is_Mul:  # Asked again whenever a scheduler steps, so it must be quick.
+        return all(is_nonzero(factor, symbols, numbers) for factor in expression.args)
+    known = {s: Float(v) for s, v in zip(symbols, numbers, strict=True) if type(v) is float}
+    return not expression.xreplace(known).is_zero

@@ -13,6 +13,7 @@ from symstep.codegen.emit.whole_tensors import parameter_names, signature_for
 from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.keywords import Binding
 from symstep.rules.language.trace import Shape
+from symstep.rules.language.tracing.run import run
 from symstep.rules.language.tracing.tracer import Tracer
 
 MOST_QUESTIONS = 5
@@ -123,7 +124,7 @@ class Explorer:
         tracer = _Answering(rule.name, list(rule.keywords.values()), self._binding, shape)
         tracer.given = {sympy.srepr(question): answer for question, answer in given.items()}
         try:
-            trace = tracer.run(rule.function, rule.location)
+            trace = run(tracer, rule.function, rule.location)
             trace = replace(trace, answers={q: given.get(q, a) for q, a in trace.answers.items()})
             self._lowered(trace, shape)
         except RuleError as error:

@@ -1,1 +1,1 @@
-"""Make a rule from another."""
+"""Derive a rule from another: `Rule.replace` and `Rule.subs`."""

@@ -1,4 +1,4 @@
-"""Change a rule's equations while it is traced.
+"""Edits: listeners on the tracer that change a rule's equations as they are recorded.
 
 An edit keeps its own table of names, built as the tracer builds its own. A change is therefore
 written in the names that `symstep show` prints for the rule alone, and means the same once a
@@ -6,17 +6,18 @@ wrapper has renamed its keywords or given it another gradient.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
-from sympy import Basic, Dummy, Expr
+from sympy import Basic, Dummy, Expr, Symbol
 
-from symstep.rules.language.errors import Location, RuleError, suggestion
+from symstep.rules.language.errors import Location, RuleError, located, suggestion_or_list
 from symstep.rules.language.nodes import Noise, check_vocabulary
-from symstep.rules.language.tracing.names import member_name, unused_name
-from symstep.rules.language.tracing.operands import Descent, Names, State, as_expression
+from symstep.rules.language.tracing.names import Key, member_name, unused_name
+from symstep.rules.language.tracing.operands import Descent, as_expression
+from symstep.rules.language.tracing.state import State, separate_state
+from symstep.rules.language.tracing.tracer import Listener
 
 
 def is_function(value: Any) -> bool:
@@ -43,8 +44,11 @@ def named_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return members | dict(keywords)
 
 
-class Edit:
-    """One tracing of a changed rule. This learns the rule's names; subclasses make the changes."""
+class Edit(Listener):
+    """The listener while a derived rule runs. It learns the rule's names; subclasses change it.
+
+    All that it hears goes on to the listener before it, which is that of a rule derived from this.
+    """
 
     def __init__(
         self, s: State, scope: dict[str, Any], changes: Mapping[Any, Any], location: Location
@@ -55,27 +59,34 @@ class Edit:
         self.applied: set[Any] = set()
         self.equations: list[str] = []
         self._s, self._names = s, s._names
+        self._tracer, self._outer = s._tracer, s._tracer.listener
 
-    def equation(self, names: Names, name: str, value: Expr) -> Expr:
-        """What to record in place of `value`. `recorded` follows."""
-        self._names = names
-        return self.expression(value)
+    def rewrite(self, value: Expr, location: Location, key: Key | None) -> tuple[Expr, Location]:
+        # What this edit assigns for itself is heard only by those outside it.
+        with self._tracer.listening(self._outer):
+            changed = self._equation(key, value) if key else self._expression(value)
+        if changed != value:
+            with located(location := self.location):
+                value = self._tracer.builder.admit(changed)
+        return self._outer.rewrite(value, location, key)
 
-    def expression(self, value: Expr) -> Expr:
-        """What to use in place of a right-hand side, a start or a view."""
-        return value
+    def recorded(self, name: str, symbol: Symbol) -> None:
+        self._outer.recorded(name, symbol)
+        self._learn(name, symbol)
 
-    def recorded(self, name: str, value: Expr) -> None:
-        self.equations.append(unused_name(name, self.scope))
-        self.scope[self.equations[-1]] = value
-
-    def kept(self, name: str, previous: Expr, is_first: Expr) -> None:
+    def kept(self, key: Key, previous: Symbol, is_first: Symbol) -> None:
+        self._outer.kept(key, previous, is_first)
+        self._tracer.optional_state.add(key)  # The change may remove all that reads it.
         if not any(known is previous for known in self.scope.values()):
-            self.scope[unused_name(f"{name}_prev", self.scope)] = previous
-            self.scope[unused_name(f"{name}_is_first", self.scope)] = is_first
+            self.scope[unused_name(f"{key[1]}_prev", self.scope)] = previous
+            self.scope[unused_name(f"{key[1]}_is_first", self.scope)] = is_first
+
+    def finished(self, new_weight: Symbol) -> None:
+        self._outer.finished(new_weight)
+        self.scope["w_next"] = new_weight
 
     def result(self, result: Any) -> Any:
-        """The tracer names `decay`, `update` and `w_next` only once every wrapper has run."""
+        """Change what the rule returned, which the tracer hears only after every wrapper."""
         if not isinstance(result, Descent):
             return result if result is None else self._last("w_next", as_expression(result))
         decay = self._last("decay", as_expression(result.decay))
@@ -87,7 +98,7 @@ class Edit:
             return tuple(x if x is None else self.value_of(x, own) for x in replacement)
         known = self.scope | self.extra | dict(own or {})
         values = {n: known[n] if n in known else self._other(n) for n in names_in(replacement)}
-        with self._placing_errors():
+        with located(self.location):
             if is_function(replacement):
                 value = as_expression(replacement(**values))
             else:
@@ -98,34 +109,40 @@ class Edit:
             check_vocabulary(value)
         return value
 
-    @contextmanager
-    def _placing_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except RuleError as error:
-            raise RuleError(error.problem, error.location or self.location) from None
+    def _equation(self, key: Key, value: Expr) -> Expr:
+        """What to record in place of a named equation's right-hand side."""
+        self._names = key[0]
+        return self._expression(value)
+
+    def _expression(self, value: Expr) -> Expr:
+        """What to use in place of any right-hand side, initial value or view."""
+        return value
+
+    def _learn(self, name: str, value: Expr) -> None:
+        self.equations.append(unused_name(name, self.scope))
+        self.scope[self.equations[-1]] = value
 
     def _descent(self, step: Descent) -> Any:
         self.equations.append(unused_name("w_next", self.scope))
         return step
 
     def _last(self, name: str, value: Expr) -> Expr:
-        tracer, key = self._s._tracer, (self._s._names, name)
+        tracer, key = self._tracer, (self._s._names, name)
         was_state = tracer.is_state(key)
-        value = self.equation(key[0], name, value)
+        value = self._equation(key, value)
         if tracer.is_state(key) and not was_state:  # The replacement has read `update_prev`.
             value = tracer.assign(key, value, self.location)
-        self.recorded(name, value)
+        self._learn(name, value)
         return value
 
     def _other(self, name: str) -> Any:
         if name == "s":
             return self._s
         if name.endswith("_prev"):
-            return self._s._tracer.keep((self._names, name.removesuffix("_prev")), self.location)
+            return self._tracer.keep((self._names, name.removesuffix("_prev")), self.location)
         raise RuleError(
             f"`{name}` is not known at this point of the rule."
-            + (suggestion(name, self.scope) or f" Known here: {', '.join(self.scope)}.")
+            + suggestion_or_list(name, self.scope, "Known here")
             + f" For a new keyword, give a function with a default: `lambda {name}=0.1: ...`.",
             self.location,
         )
@@ -134,8 +151,8 @@ class Edit:
 class Replacing(Edit):
     """New right-hand sides for named equations."""
 
-    def equation(self, names: Names, name: str, value: Expr) -> Expr:
-        label, value = unused_name(name, self.scope), super().equation(names, name, value)
+    def _equation(self, key: Key, value: Expr) -> Expr:
+        label, value = unused_name(key[1], self.scope), super()._equation(key, value)
         if label not in self.changes:
             return value
         self.applied.add(label)
@@ -145,9 +162,9 @@ class Replacing(Edit):
         """A new `w_next` gives up the two parts, which become equations like any other."""
         if unused_name("w_next", self.scope) not in self.changes:
             return super()._descent(step)
-        tracer, parts = self._s._tracer, {"decay": step.decay, "update": step.update}
+        tracer, parts = self._tracer, {"decay": step.decay, "update": step.update}
         named = []
-        with tracer.own_names("") as own:
+        with separate_state(self._s, "") as own:
             for label, (name, value) in zip(self.equations[-2:], parts.items(), strict=True):
                 if value != 0:
                     self.scope[label] = tracer.assign((own._names, name), value, self.location)
@@ -156,9 +173,9 @@ class Replacing(Edit):
 
 
 class Substituting(Edit):
-    """Names, expressions and functions exchanged wherever the rule has them, all at once."""
+    """Names, expressions and functions replaced wherever the rule has them, all at once."""
 
-    def expression(self, value: Expr) -> Expr:
+    def _expression(self, value: Expr) -> Expr:
         # Noise has `w` and `t` for arguments only to say that it varies.
         news = {Dummy(extended_real=True): draw for draw in value.atoms(Noise)}
         value = value.xreplace({draw: stand_in for stand_in, draw in news.items()})
@@ -172,13 +189,13 @@ class Substituting(Edit):
                     value, news[stand_in] = changed, self.value_of(new)
                     self.applied.add(old)
         if any(map(is_function, self.changes)):
-            value = sympy.bottom_up(value, self._exchange)
+            value = sympy.bottom_up(value, self._swap_function)
         return value.xreplace(news)
 
     def _pattern(self, old: Expr) -> Expr:
         return old.xreplace({x: as_expression(self.scope[x.name]) for x in old.free_symbols})
 
-    def _exchange(self, part: Basic) -> Basic:
+    def _swap_function(self, part: Basic) -> Basic:
         # To SymPy a root is a power, and so is one over a root.
         is_root = part.is_Pow and part.exp.is_Rational and part.exp.q == 2
         old = sympy.sqrt if is_root else type(part)
@@ -186,11 +203,11 @@ class Substituting(Edit):
             return part
         self.applied.add(old)
         new: Callable[..., Any] = self.changes[old]
-        with self._placing_errors():
+        with located(self.location):
             if is_root:
                 return as_expression(new(part.base)) ** part.exp.p
             return as_expression(new(*part.args))
 
 
-def is_exchangeable(function: Any) -> bool:
+def is_sympy_function(function: Any) -> bool:
     return function is sympy.sqrt or isinstance(function, type)

@@ -4,42 +4,50 @@ import hashlib
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sympy import Basic, Expr, Symbol
 
-from symstep.rules.language.errors import Location, RuleError, here, suggestion
+from symstep.rules.language.errors import (
+    Location,
+    RuleError,
+    here,
+    located,
+    suggestion,
+    suggestion_or_list,
+)
 from symstep.rules.language.keywords import Keyword
 from symstep.rules.language.tracing.limits import Measures
 from symstep.rules.language.tracing.names import member_name
-from symstep.rules.language.tracing.operands import State
 from symstep.rules.language.tracing.outer_values import captured
+from symstep.rules.language.tracing.state import State
+from symstep.rules.language.variants import Traceable
 
 from .edits import (
     Edit,
     Replacing,
     Substituting,
-    is_exchangeable,
     is_function,
+    is_sympy_function,
     named_values,
     names_in,
 )
 
-if TYPE_CHECKING:
-    from symstep.rules.language.rule import Rule
+Parts = tuple[str, Any, list[Keyword], Location, str]
+"""The arguments of `Rule.from_function`."""
 
 
 @dataclass(frozen=True)
 class Derived:
     """The function of a derived rule."""
 
-    base: "Rule"
+    base: Traceable
     kind: type[Edit]
     changes: Mapping[Any, Any]
-    """For the edit."""
+    """What the edit changes, and into what."""
     location: Location
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Stand in for the gradient and for keywords, so that the rule's own `if`s see them."""
+    """New values for the gradient and keywords. Passed in, so that the rule's `if`s see them."""
     log: list[Edit] | None = None
     """Collects the edits while a new rule is tried out."""
 
@@ -55,7 +63,7 @@ class Derived:
             if isinstance(value := new.get(name, value), tuple | list):
                 value = tuple(new.get(member_name(name, n), x) for n, x in enumerate(value))
             inherited[name] = value
-        with s._tracer.edited_by((*s._tracer.edits, edit)):
+        with s._tracer.listening(edit):
             result = self.base.function(w, new.get("g", g), s, **inherited)
         return edit.result(result)
 
@@ -66,10 +74,10 @@ class Derived:
         value = edit.value_of(self.arguments[name])
         if name == "g" or isinstance(value, tuple):
             return value
-        return s._tracer.in_place_of_hyperparameter(name, value, self.location)
+        return s._tracer.as_hyperparameter(name, value, self.location)
 
 
-def _is_option(base: "Rule", name: str, value: Any) -> bool:
+def _is_option(base: Traceable, name: str, value: Any) -> bool:
     keyword = base.keywords.get(name)
     return bool(keyword and (keyword.is_option or value is None or isinstance(value, bool | str)))
 
@@ -77,19 +85,17 @@ def _is_option(base: "Rule", name: str, value: Any) -> bool:
 def _kept(value: Any) -> Any:
     """What is put in, checked for size and safe from later changes."""
     if isinstance(value, Basic):
-        try:
+        with located(here()):
             Measures().of(value)
-        except RuleError as error:
-            raise RuleError(error.problem, here()) from None
     return type(value)(map(_kept, value)) if type(value) in (tuple, list) else captured(value)
 
 
-def replaced(base: "Rule", name: str | None, equations: Mapping[str, Any]) -> "Rule":
+def replaced(base: Traceable, name: str | None, equations: Mapping[str, Any]) -> Parts:
     equations = {key: _kept(value) for key, value in equations.items()}
     return _derive(Derived(base, Replacing, equations, here()), name, dict(base.keywords))
 
 
-def substituted(base: "Rule", name: str | None, pairs: Mapping[Any, Any]) -> "Rule":
+def substituted(base: Traceable, name: str | None, pairs: Mapping[Any, Any]) -> Parts:
     location, changes, arguments = here(), {}, {}
     passed = {"g", *base.keywords, *named_values(base.defaults)}
     for old, new in pairs.items():
@@ -116,9 +122,9 @@ def substituted(base: "Rule", name: str | None, pairs: Mapping[Any, Any]) -> "Ru
     return _derive(Derived(base, Substituting, changes, location, arguments), name, keywords)
 
 
-def _refusal(base: "Rule", old: Any, new: Any) -> str | None:
+def _refusal(base: Traceable, old: Any, new: Any) -> str | None:
     if is_function(old):
-        if not is_exchangeable(old):
+        if not is_sympy_function(old):
             return f"`{getattr(old, '__name__', old)}` is not SymPy's. Give a call: `norm(w)`."
         return None if is_function(new) else f"`{old.__name__}` needs a function in its place."
     if not isinstance(old, Basic):
@@ -145,7 +151,7 @@ def _check_value(keyword: Keyword, name: str, value: Any) -> None:
         raise ValueError(f"`{name}` takes {len(keyword.default)} values, got `{value}`.")
 
 
-def _derive(function: Derived, name: str | None, keywords: dict[str, Keyword]) -> "Rule":
+def _derive(function: Derived, name: str | None, keywords: dict[str, Keyword]) -> Parts:
     base, location = function.base, function.location
     targets = {**function.arguments, **function.changes}
     if not targets or not isinstance(name, str | None):
@@ -156,21 +162,19 @@ def _derive(function: Derived, name: str | None, keywords: dict[str, Keyword]) -
             keywords |= _keywords_of(new, keywords, location, base.name)
     shown = ", ".join(getattr(old, "__name__", None) or str(old) for old in targets)
     log: list[Edit] = []
-    trial = base.from_function(
-        name or base.name, replace(function, log=log), list(keywords.values()), location, ""
-    )
+    listed = list(keywords.values())
+    trial = Traceable(name or base.name, replace(function, log=log), listed, location)
     # The name goes into checkpoints, so it must be the same in every process.
     evidence = _try_out(base, trial, log, set(targets))
     digest = hashlib.sha256(repr((evidence, trial.defaults)).encode()).hexdigest()[:6]
-    doc = f"As {base.name}, but for {shown}."
     name = name or f"{base.name}[{shown}]@{digest}"
-    return base.from_function(name, function, list(keywords.values()), location, doc)
+    return name, function, listed, location, f"As {base.name}, but for {shown}."
 
 
 def _keywords_of(
     function: Any, known: Mapping[str, Keyword], location: Location, rule: str
 ) -> dict[str, Keyword]:
-    """A parameter with a default is a new keyword, or a new default for an old one."""
+    """The keywords that a replacement brings or changes: its parameters that have defaults."""
     found = {}
     for p in inspect.signature(function).parameters.values():
         if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
@@ -182,7 +186,9 @@ def _keywords_of(
     return found
 
 
-def _try_out(base: "Rule", trial: "Rule", log: list[Edit], targets: set[Any]) -> list[list[str]]:
+def _try_out(
+    base: Traceable, trial: Traceable, log: list[Edit], targets: set[Any]
+) -> list[list[str]]:
     """Trace variants until every change has been made in one, and return their equations."""
     evidence = [trial.example().describe()]
     for shape, settings in _variants(trial):
@@ -196,8 +202,7 @@ def _try_out(base: "Rule", trial: "Rule", log: list[Edit], targets: set[Any]) ->
     for missing in sorted(targets - set().union(*(edit.applied for edit in log)), key=str):
         known = dict.fromkeys(name for edit in log for name in edit.equations)
         if isinstance(missing, str):
-            problem = f"there is no equation `{missing}`."
-            problem += suggestion(missing, known) or f" It has: {', '.join(known)}."
+            problem = f"there is no equation `{missing}`.{suggestion_or_list(missing, known)}"
         else:
             text = getattr(missing, "__name__", None) or str(missing)
             problem = f"no equation contains `{text}`." + suggestion(text, log[0].scope)
@@ -205,7 +210,7 @@ def _try_out(base: "Rule", trial: "Rule", log: list[Edit], targets: set[Any]) ->
     return evidence
 
 
-def _variants(rule: "Rule") -> Iterator[tuple[Any, dict[str, Any]]]:
+def _variants(rule: Traceable) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Settings that may bring out equations that the defaults leave out, as SGD's momentum."""
     defaults = rule.defaults
     zeros = {k: 0.5 for k, v in defaults.items() if not rule.keywords[k].is_option and v == 0}

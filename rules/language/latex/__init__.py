@@ -1,1 +1,1 @@
-"""Typeset a rule."""
+"""Typeset a rule in LaTeX."""

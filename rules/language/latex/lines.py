@@ -15,15 +15,14 @@ class Line(NamedTuple):
 
 
 class Typeset:
-    """The parts of a trace. `inputs` are the keywords that each step supplies."""
+    """A trace's initial values, equations and views in LaTeX. `inputs` are the step's inputs."""
 
     def __init__(
         self, trace: Trace, inputs: Collection[str] = (), symbols: Mapping[str, str] | None = None
     ) -> None:
         self.notation = Notation(trace, inputs, symbols or {})
-        now, start = (
-            ExpressionPrinter(trace, self.notation, step).right_side for step in (None, 1)
-        )
+        now = ExpressionPrinter(trace, self.notation).right_side
+        start = ExpressionPrinter(trace, self.notation, step=1).right_side
         self.starts = [Line(start(v.previous), start(v.initial)) for v in trace.state]
         self.steps = [Line(now(a.symbol), now(a.value)) for a in trace.assignments]
         # A view is taken after the step, when `w` is the new weight.
@@ -34,13 +33,9 @@ class Typeset:
         ]
 
     @property
-    def computed_starts(self) -> list[Line]:
-        return [line for line in self.starts if line.right != "0"]
-
-    @property
     def lines(self) -> list[Line]:
         """One for each line of `Trace.describe`."""
-        return [*self.computed_starts, *self.steps, *self.views]
+        return [*(line for line in self.starts if line.right != "0"), *self.steps, *self.views]
 
     @property
     def legend(self) -> str:

@@ -67,9 +67,9 @@ def escape(text: str) -> str:
             return _IN_TEXT.get(character, character)
         if letter := _greek(character):
             return f"${letter}$"
-        plain, *marks = list(unicodedata.normalize("NFD", character))
-        if plain.isascii() and len(marks) == 1 and marks[0] in _TEX_ACCENTS:
-            return f"\\{_TEX_ACCENTS[marks[0]]}{{{plain}}}"
+        base, *marks = list(unicodedata.normalize("NFD", character))
+        if base.isascii() and len(marks) == 1 and marks[0] in _TEX_ACCENTS:
+            return f"\\{_TEX_ACCENTS[marks[0]]}{{{base}}}"
         return f"U+{ord(character):04X}"  # pdfLaTeX stops at a character that it has no glyph for.
 
     spelt = "".join(map(spell, re.sub(r"\s+", " ", text)))
@@ -96,7 +96,7 @@ def _letter(name: str) -> str | None:
 
 @dataclass(frozen=True)
 class Glyph:
-    """A name as it is set. The time index joins its subscripts."""
+    """A name in LaTeX. The time index joins its subscripts."""
 
     stem: str
     subscripts: tuple[str, ...] = ()
@@ -110,16 +110,16 @@ class Glyph:
         """`m_hat` gets a hat, `beta1` and `g_norm` a subscript, and other words stand upright."""
         rest, _, accent = name.rpartition("_")
         if rest and accent in _ACCENTS:
-            plain = cls.of(rest)
+            base = cls.of(rest)
             wide = "overline" if accent == "bar" else f"wide{accent}"
-            return replace(plain, stem=f"\\{wide if plain.is_word else accent}{{{plain.stem}}}")
+            return replace(base, stem=f"\\{wide if base.is_word else accent}{{{base.stem}}}")
         if numbered := re.fullmatch(r"(.*[^\d_])_?([0-9]+)", name):
-            plain = cls.of(numbered[1])
-            return replace(plain, subscripts=(*plain.subscripts, numbered[2]))
+            base = cls.of(numbered[1])
+            return replace(base, subscripts=(*base.subscripts, numbered[2]))
         head, _, tail = name.partition("_")
         if tail and _letter(head.rstrip("0123456789")):
-            plain = cls.of(head)
-            return replace(plain, subscripts=(*plain.subscripts, word(tail)))
+            base = cls.of(head)
+            return replace(base, subscripts=(*base.subscripts, word(tail)))
         return cls(_letter(name) or word(name))
 
     @property
@@ -147,11 +147,11 @@ class Notation:
             )
         self.renamed: dict[str, Glyph] = {}
         """The names that a reader cannot guess from their letters."""
-        plain = self._choose(list(dict.fromkeys(names.values())), chosen)
+        base = self._choose(list(dict.fromkeys(names.values())), chosen)
         lags: dict[Symbol, Any] = {s: None for s in trace.hyperparameters if s.name not in inputs}
         lags |= dict.fromkeys([trace.weight, *(v.previous for v in trace.state)], 1)
         lags |= dict.fromkeys([trace.step, trace.model_step])
-        self.glyphs = {s: replace(plain[name], lag=lags.get(s, 0)) for s, name in names.items()}
+        self.glyphs = {s: replace(base[name], lag=lags.get(s, 0)) for s, name in names.items()}
         at_start = {self.glyphs[v.previous].at(1) for v in trace.state}
         for symbol in trace.hyperparameters:  # As with a constant `d0` beside the state `d`.
             if self.glyphs[symbol].at() in at_start:

@@ -16,7 +16,7 @@ from symstep.rules.language.trace import Trace
 from .notation import Notation, word
 from .shapes import CONSTANT, TENSOR, Shapes
 
-_REDUCTIONS = {"Total": "sum", "Mean": "mean", "Rms": "RMS", "Amax": "max", "Amin": "min"}
+_REDUCTIONS = {"total": "sum", "rms": "RMS", "amax": "max", "amin": "min"}
 
 
 def number(value: float) -> str:
@@ -28,14 +28,14 @@ def number(value: float) -> str:
 
 
 def _fenced(text: str, left: str = "(", right: str = ")") -> str:
-    """Fences grow only around something tall: grown ones bring space, and forbid a line break."""
+    """Text in brackets. They grow only around something tall, as that forbids a line break."""
     if any(tall in text for tall in (r"\frac", r"\begin", r"\sqrt")):
         return rf"\left{left} {text} \right{right}"
     return f"{left}{text}{right}"
 
 
 class ExpressionPrinter(LatexPrinter):
-    """`step` is None for the general step `t`, or 1 to print what state starts at."""
+    """Prints a trace's expressions. `step` is None for the step `t`, or 1 for initial values."""
 
     def __init__(self, trace: Trace, notation: Notation, step: int | None = None) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class ExpressionPrinter(LatexPrinter):
         return self._own(value) or super()._print(value, **options)
 
     def right_side(self, value: Basic) -> str:
-        """A condition goes in brackets, or its `=` would read as the equation's."""
+        """One side of an equation. A condition goes in brackets, as it may have its own `=`."""
         text = self.doprint(value)
         return text if isinstance(value, Expr) else _fenced(text, "[", "]")
 
@@ -99,11 +99,10 @@ class ExpressionPrinter(LatexPrinter):
                 below = f"_{{{over}}}" if over else ""
                 if isinstance(value, nodes.Norm):
                     return _fenced(self._print(value.operand), r"\lVert ", r"\rVert ") + below
-                return self._applied(_REDUCTIONS[type(value).__name__], [value.operand], below)
+                name = type(value).__name__.lower()
+                return self._applied(_REDUCTIONS.get(name, name), [value.operand], below)
             case nodes.Opaque():
                 return self._factor(value.args[0])
-            case nodes.Numel() | nodes.Size():
-                return self._applied(type(value).__name__.lower(), value.args)
             case nodes.Epsilon():
                 return r"\epsilon_{\mathrm{machine}}"
             case nodes.Noise():
@@ -126,10 +125,12 @@ class ExpressionPrinter(LatexPrinter):
                 callee, result, *operands = value.args
                 below = f"_{{{result + 1}}}" * (len(callee.shapes) > 1)
                 return self._applied(callee.name.strip("_"), operands, below)
+            case nodes.Builtin():
+                return self._applied(type(value).__name__.lower(), value.args)
         return None
 
     def _bare(self, value: Any) -> Any:
-        """Without the reshapes and transposes that cancel."""
+        """The value without the reshapes and transposes that cancel."""
         shape = self._shapes.shape
         if isinstance(value, sympy.UnevaluatedExpr) or (
             isinstance(value, nodes.Reshape) and shape(value) == shape(value.args[0])
@@ -148,9 +149,9 @@ class ExpressionPrinter(LatexPrinter):
         return word(name) + below + _fenced(", ".join(map(self._print, operands)))
 
     def _ordered(self, terms: Iterable[Expr]) -> list[Expr]:
-        """What is added comes first: the old value, then news, weight decay, and constants."""
+        """Terms in a paper's order: the old value, new terms, weight decay, then constants."""
 
-        def place(term: Expr) -> tuple[Any, ...]:
+        def sort_key(term: Expr) -> tuple[Any, ...]:
             symbols, weight = term.free_symbols, self._trace.weight
             return (
                 _is_negative(term),
@@ -162,7 +163,7 @@ class ExpressionPrinter(LatexPrinter):
                 sympy.default_sort_key(term),
             )
 
-        return sorted(terms, key=place)
+        return sorted(terms, key=sort_key)
 
     def _sum(self, value: Expr) -> str:
         first, *rest = map(self._term, self._ordered(value.args))
@@ -188,15 +189,15 @@ class ExpressionPrinter(LatexPrinter):
         return rf"{sign}\frac{{{self._product(above)}}}{{{self._product(below)}}}"
 
     def _product(self, factors: list[Expr], alone: bool = True) -> str:
-        """Coefficients come before the tensors that they scale."""
+        """A product, with coefficients before the tensors that they scale."""
         level = self._shapes.level
 
-        def place(x: Expr) -> tuple[Any, ...]:
+        def sort_key(x: Expr) -> tuple[Any, ...]:
             positions = sorted(self._position.get(s, -1) for s in x.free_symbols)
             is_call = x.is_Function or (x.is_Add and level(x) == CONSTANT)
             return not x.is_Number, level(x), is_call, positions, sympy.default_sort_key(x)
 
-        factors = sorted(map(self._bare, factors), key=place)
+        factors = sorted(map(self._bare, factors), key=sort_key)
         if not factors or (alone and len(factors) == 1 and not factors[0].is_Pow):
             return self._print(factors[0]) if factors else "1"
         is_mixed = sum(level(x) == TENSOR for x in factors) > 1
@@ -229,14 +230,14 @@ class ExpressionPrinter(LatexPrinter):
         return _fenced(text) if is_loose or text.startswith((r"\begin", "-")) else text
 
     def _base(self, value: Expr) -> str:
-        """Something that can take a superscript."""
+        """The value in a form that can take a superscript."""
         value = self._bare(value)
         text = self._print(value)
-        is_plain = (value.is_Symbol or value.is_Number) and not any(
+        is_atom = (value.is_Symbol or value.is_Number) and not any(
             mark in text for mark in ("^", r"\frac")
         )
         is_closed = isinstance(value, sympy.Abs | nodes.Norm)
-        return text if (is_plain and text[0] != "-") or is_closed else _fenced(text)
+        return text if (is_atom and text[0] != "-") or is_closed else _fenced(text)
 
     def _cases(self, value: Expr) -> str:
         pairs = list(value.args)

@@ -1,4 +1,4 @@
-"""Which values of a trace are constants, numbers or tensors, as far as a reader needs to know."""
+"""The shapes of a trace's values, as far as typesetting needs them."""
 
 from itertools import zip_longest
 
@@ -11,6 +11,8 @@ CONSTANT, NUMBER, TENSOR = range(3)
 
 
 class Shapes:
+    """Tells constants, numbers and tensors apart, with no help from the compiler."""
+
     def __init__(self, trace: Trace) -> None:
         whole = trace.shape or (2,) * (trace.rank or 1)
         self._shapes: dict[Symbol, Shape] = {trace.weight: whole, trace.gradient: whole}

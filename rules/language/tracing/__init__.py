@@ -1,1 +1,1 @@
-"""Run a rule's function on symbols, and record what it wrote."""
+"""Run a rule's function on symbols, and record what it writes."""

@@ -47,8 +47,8 @@ def for_attribute(name: str) -> str:
     return next(found, NOT_TENSORS).format(name=name)
 
 
-def explain(error: Exception) -> str:
-    """Turn an exception from a rule's code into advice."""
+def for_exception(error: Exception) -> str:
+    """The message for an exception that a rule's code raised."""
     if isinstance(error, RecursionError):
         return f"a function calls itself without end, or {TOO_DEEP}"
     text = str(error)

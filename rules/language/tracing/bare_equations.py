@@ -8,12 +8,13 @@ from sympy import Eq, Expr, Symbol
 
 from symstep.rules.language.errors import Location, RuleError, suggestion
 
-from .operands import State, as_expression
+from .operands import as_expression
+from .state import State
 
 
 @dataclass(frozen=True)
 class BareEquations:
-    """Symbols are matched by name: `w`, `g`, `t`, the keywords, and whatever is assigned."""
+    """A rule's function made of equations. Their symbols are matched to the rule's by name."""
 
     equations: Sequence[Eq]
     initial: Mapping[Any, Any]

@@ -29,7 +29,7 @@ _MOST_CALLS, _MOST_EXTREMES = 4, 8
 
 
 class Builder:
-    """For one tracing. The tracer goes on filling `symbols` and `assignments`."""
+    """Builds and checks one trace's expressions. The tracer fills `symbols` and `assignments`."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Builder:
         self._numbers = set(symbols.values()) - self._tensors
         self._measures, self._size = Measures(), 0
         self._state_in_logic: dict[Symbol, Location] = {}
-        self._losses: list[tuple[frozenset[Basic], Basic, Location]] = []
+        self._cancellations: list[tuple[frozenset[Basic], Basic, Location]] = []
         """The inputs that cancelled, what was left, and where."""
         self._zeroed: dict[Basic, Location] = {}
         """What was multiplied by zero. That costs no shape if the zero is added to a tensor."""
@@ -55,7 +55,7 @@ class Builder:
             any(map(self.is_ours, value.free_symbols)) or value.has(nodes.Epsilon)
         )
 
-    def is_plain_number(self, value: Basic) -> bool:
+    def is_scalar(self, value: Basic) -> bool:
         """Whether it is made of hyperparameters and step counts alone."""
         numbers = set(self._numbers)
         numbers.update(a.symbol for a in self._assignments if a.value.free_symbols <= numbers)
@@ -77,18 +77,18 @@ class Builder:
             result = make(*operands)
         else:
             result = self._function(kind, make, parts, inputs)
-        is_reduction = issubclass(kind, nodes.Reduction | nodes.Numel | nodes.Size)
+        is_reduction = issubclass(kind, nodes.AGGREGATES)
         lost = frozenset() if is_reduction else inputs - self._inputs(result)
         if result is sympy.S.Zero:
             self._zeroed |= dict.fromkeys(lost, here()) if lost else {}
         elif lost:
-            self._losses.append((lost, result, here()))
+            self._cancellations.append((lost, result, here()))
         if result is not sympy.S.Zero and any(part is sympy.S.Zero for part in parts):
             self._note_zero_in(result)
         return result
 
     def admit(self, value: Any) -> Expr:
-        """Check the right-hand side of an equation, a start or a view."""
+        """Check the right-hand side of an equation, an initial value or a view."""
         expression = as_expression(value)
         self._size += self._measures.of(expression).size
         if self._size > LARGEST_RULE:
@@ -123,7 +123,7 @@ class Builder:
             location = self._state_in_logic.get(v.previous)
             if location and not (self._is_condition(v.final) and self._is_condition(v.initial)):
                 raise RuleError(_not_a_condition(f"s.{v.name}"), location)
-        if self._losses:
+        if self._cancellations:
             self._refuse_miscounts(trace)
 
     def _inputs(self, value: Any) -> frozenset[Basic]:
@@ -162,7 +162,7 @@ class Builder:
         return Opaque(x) if is_deep and all(map(self.is_ours, x.free_symbols)) else x
 
     def _extremes(self, kind: Any, make: Callable[..., Any], operands: list[Basic]) -> list[Basic]:
-        if len(operands) == 1 and not self.is_plain_number(operands[0]):
+        if len(operands) == 1 and not self.is_scalar(operands[0]):
             raise RuleError(
                 f"`{kind}` compares its operands element by element, and has only `{operands[0]}`. "
                 f"Use `a{kind.__name__.lower()}` for the extreme of a tensor, or "
@@ -178,7 +178,7 @@ class Builder:
         return [Opaque(make(*map(self._shallow, flat), evaluate=False))]
 
     def _unfolded(self, condition: Any) -> Any:
-        """SymPy would multiply out the cases of a `where` inside a condition, and negate some."""
+        """Hide each `where` in a condition. SymPy would multiply out its cases, and negate some."""
         if not isinstance(condition, Basic) or not condition.has(Piecewise):
             return condition
         hidden = {x: x for x in condition.atoms(nodes.Opaque, nodes.Reduction)}
@@ -190,7 +190,7 @@ class Builder:
                 raise RuleError(_not_a_condition(operand))
 
     def _is_condition(self, value: Basic) -> bool:
-        """A mask of ones and zeros is one too. State counts as one until `check`."""
+        """Whether it is a condition or a mask of ones and zeros. State passes until `check`."""
         definitions = {a.symbol: a.value for a in self._assignments}
         pending, seen = [value], set()
         while pending:
@@ -214,7 +214,7 @@ class Builder:
         return True
 
     def _note_zero_in(self, result: Basic) -> None:
-        self._losses += [(frozenset([x]), result, at) for x, at in self._zeroed.items()]
+        self._cancellations += [(frozenset([x]), result, at) for x, at in self._zeroed.items()]
 
     def _refuse_cancelled_test(self, kind: Any, operands: Sequence[Any]) -> None:
         is_test = kind in (sympy.Eq, sympy.Ne) and any(x is sympy.S.Zero for x in operands)
@@ -225,7 +225,7 @@ class Builder:
             )
 
     def _refuse_miscounts(self, trace: Trace) -> None:
-        """`total(g**0)` arrives as `total(1)`, which is 1."""
+        """Refuse a count over a tensor that has cancelled: `total(g**0)` arrives as `total(1)`."""
         widths = dict.fromkeys(self._tensors, FULL)
         sources = [(a.symbol, a.value) for a in trace.assignments]
         sources += [(v.previous, x) for v in trace.state for x in (v.final, v.initial)]
@@ -237,7 +237,7 @@ class Builder:
             self._refuse_if_narrowed(node, widths)
 
     def _refuse_if_narrowed(self, node: Basic, widths: Mapping[Basic, int]) -> None:
-        for lost, left, location in self._losses:
+        for lost, left, location in self._cancellations:
             widest = max(sorted(lost, key=str), key=lambda x: _width(x, widths))
             if _width(widest, widths) > max(_width(left, widths), _width(node.args[0], widths)):
                 raise RuleError(

@@ -42,7 +42,7 @@ class Measures:
         self._known: dict[int, tuple[Basic, Measure]] = {}
 
     def of(self, value: Basic, level: int = 0) -> Measure:
-        """Raises if the expression is over a limit."""
+        """The measure of an expression. Raises `RuleError` if it is over a limit."""
         if id(value) in self._known:
             return self._known[id(value)][1]
         if level > DEEPEST_EQUATION:
@@ -50,7 +50,7 @@ class Measures:
         is_level = not isinstance(value, ExprCondPair)
         parts = [self.of(part, level + is_level) for part in value.args]
         sizes, depths, calls, inputs = zip(_NOTHING, *parts, strict=True)
-        is_input = value.is_Symbol or isinstance(value, nodes.Reduction | nodes.Numel | nodes.Size)
+        is_input = value.is_Symbol or isinstance(value, nodes.AGGREGATES)
         is_call = isinstance(value, Function | Max | Min) and not isinstance(value, Piecewise)
         measure = Measure(
             1 + sum(sizes),

@@ -108,7 +108,7 @@ class Captured:
         return restore(self.__wrapped__, self.__name__)
 
     def _is_users(self, scope: dict[str, Any]) -> bool:
-        """An installed package counts as a library, unless the function comes from it."""
+        """Whether these globals are the user's. An installed package is if the rule is in it."""
         package = (scope.get("__name__") or "").partition(".")[0]
         is_installed = "-packages" in (scope.get("__file__") or "") and package != self._package
         is_library = is_installed or package in ("symstep", *sys.builtin_module_names)
@@ -119,12 +119,12 @@ class Captured:
         return is_users and not _uses(value.__code__).assigns_outside
 
     def _is_opaque(self, value: Any) -> bool:
-        """Constants, libraries, and this package's objects, which keep their own values."""
+        """Whether it is not looked into: a constant, a library or an object of this package."""
         if value is None or isinstance(value, Number | str | bytes | Basic):
             return True
-        home = sys.modules.get(value.__module__) if isinstance(value, type) else value
-        if isinstance(home, ModuleType):
-            return not self._is_users(vars(home))
+        module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+        if isinstance(module, ModuleType):
+            return not self._is_users(vars(module))
         return _package_of(value) == "symstep"
 
 
@@ -157,7 +157,7 @@ def _uses(code: CodeType) -> _Uses:
 
 
 def _package_of(value: Any) -> str:
-    """Of a function or a class, or else of the value's class."""
+    """The top package of a function or a class, or else of the value's class."""
     has_own = isinstance(value, type | FunctionType | MethodType)
     return ((value if has_own else type(value)).__module__ or "").partition(".")[0]
 
@@ -209,7 +209,7 @@ def _parts(value: Any, names: set[str]) -> Parts:
 
 
 def _variables(function: FunctionType, is_users: bool) -> Parts:
-    """Of a library's function only the closure counts, as it may decorate a user's."""
+    """A function's outer values. For a library's, only the functions that it may decorate."""
     code, scope, parts = function.__code__, function.__globals__, Parts()
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
@@ -278,7 +278,7 @@ def _is_property(value: Any, name: str) -> bool:
 
 
 def _put(made: Any, name: str, value: Any) -> None:
-    """A property's setter could write to what the copy shares, and Python ignores `__call__`."""
+    """Set an attribute, but not a property, whose setter could write to what the copy shares."""
     if name == "__call__" or _is_property(made, name):
         raise AttributeError(name)
     object.__setattr__(made, name, value)

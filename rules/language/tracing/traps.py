@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from sys import _getframe
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 from sympy import Add, Basic, Eq, Expr, Ne
@@ -39,12 +39,9 @@ from symstep.rules.language.errors import (
 from symstep.rules.language.nodes import Opaque
 
 from . import advice
-from .builder import Builder
 from .limits import MOST_WORK, TOO_SLOW
-from .operands import TRACER, Operand
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
+from .operands import Operand
+from .tracer import TRACER, Tracer
 
 _STRUCTURE = "args func free_symbols atoms has match count_ops lhs rhs is_number"
 _ALGEBRA = """
@@ -56,7 +53,7 @@ ALLOWED = frozenset(f"{_STRUCTURE} {_ALGEBRA}".split()) | {
 }
 """The attributes that a rule may use. No tensor has them, so they can only mean SymPy's."""
 SEE_THROUGH_NAMES = frozenset({"diff", "integrate", "limit", "series", "coeff", "subs", "xreplace"})
-"""These too. To SymPy a named equation depends on nothing, so it is first written out."""
+"""Allowed as well. To SymPy a named equation depends on nothing, so it is first written out."""
 
 _UNCHECKED = ALLOWED | {name for name in dir(Expr) if name.startswith("_")}
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift"
@@ -110,10 +107,10 @@ def keeping_brackets() -> Iterator[None]:
 
 
 class Traps:
-    """The patches for one tracing."""
+    """The patches on SymPy's classes while one rule is traced."""
 
-    def __init__(self, tracer: "Tracer", builder: Builder, function: Callable[..., Any]) -> None:
-        self._tracer, self._builder = tracer, builder
+    def __init__(self, tracer: Tracer, function: Callable[..., Any]) -> None:
+        self._tracer, self._builder = tracer, tracer.builder
         self._code = getattr(inspect.unwrap(function), "__code__", None)
         self.frame: FrameType | None = None
         self._work_left = MOST_WORK
@@ -150,7 +147,7 @@ class Traps:
     def _is_tracing(self) -> bool:
         return TRACER.get(None) is self._tracer
 
-    def _is_the_rules(self) -> bool:
+    def _is_called_by_rule(self) -> bool:
         """Whether a patch was called by the rule's code, or by a library other than SymPy."""
         frame: Any = _getframe(2)
         while (owner := owner_of(frame.f_globals)) == STANDARD and frame.f_back:
@@ -158,7 +155,7 @@ class Traps:
         return owner not in (SYMPY, LANGUAGE) and self._is_tracing()
 
     def _attributes(self) -> Callable[[Basic, str], Any]:
-        """Every step of SymPy's reads an attribute, so this also stops it if it runs away."""
+        """The patch on attribute reads. It counts them too, to stop SymPy if it runs away."""
         read = object.__getattribute__
 
         def attribute(value: Basic, name: str) -> Any:
@@ -167,7 +164,7 @@ class Traps:
                 raise RuleError(TOO_SLOW)
             if name in _UNCHECKED or _getframe(1).f_globals.get("__package__") in _INSIDE_SYMPY:
                 return read(value, name)
-            if not (self._is_the_rules() and self._builder.is_symbolic(value)):
+            if not (self._is_called_by_rule() and self._builder.is_symbolic(value)):
                 return read(value, name)
             return self._attribute(value, name)
 
@@ -187,7 +184,7 @@ class Traps:
         return _refuse(f"`{value}` has no `.{name}` in a rule. {advice.for_attribute(name)}")
 
     def _method(self, value: Basic, name: str, /, *args: Any, **options: Any) -> Any:
-        """A tensor has `diff` and `expand` too, but takes other arguments."""
+        """Call a method of SymPy's. A tensor has `diff` and `expand` too, with other arguments."""
         variables = _symbols_in(args[:1] if name in ("subs", "xreplace") else args)
         if (name == "expand" and (args or "size" in options)) or (name == "diff" and not variables):
             _refuse(f"`.{name}` is SymPy's here, not a tensor's. {advice.NOT_TENSORS}")
@@ -223,7 +220,7 @@ class Traps:
         return construct
 
     def _at_full_speed(self, kind: Any, args: Sequence[Any]) -> AbstractContextManager[None]:
-        """SymPy goes over a long sum again for each new term. That is charged, but not watched."""
+        """Lift the attribute patch for a long sum, which SymPy goes over again for each term."""
         terms = sum(len(x.args) for x in args if isinstance(x, Add)) if kind is Add else 0
         if terms < _LONG_SUM:
             return nullcontext()
@@ -231,7 +228,7 @@ class Traps:
         return _patched({(Basic, "__getattribute__"): object.__getattribute__})
 
     def _may_meet_nan(self, condition: Any) -> bool:
-        """An unknown that `solve` is looking for is a real number."""
+        """Whether it orders values of the rule, and not an unknown that `solve` is looking for."""
         return (
             isinstance(condition, _ORDERINGS)
             and self._is_tracing()
@@ -255,7 +252,7 @@ class Traps:
             if _getframe(1).f_globals.get("__package__") in _INSIDE_SYMPY:
                 return original(value, other)
             is_number = isinstance(other, Basic) or hasattr(other, "__float__")
-            if is_number and self._is_the_rules() and _symbols_in((value, other)):
+            if is_number and self._is_called_by_rule() and _symbols_in((value, other)):
                 _refuse(
                     f"Python's `{operator}` compares how `{value}` and `{other}` are written, not "
                     f"their values. Use `where(sympy.{instead}(a, b), x, y)`, or `if nonzero(x):` "
@@ -267,19 +264,21 @@ class Traps:
 
     def _truth(self) -> Callable[[Basic], bool]:
         def truth(value: Basic) -> bool:
-            if self._is_the_rules() and (value.free_symbols or self._builder.is_symbolic(value)):
+            if self._is_called_by_rule() and (
+                value.free_symbols or self._builder.is_symbolic(value)
+            ):
                 _refuse(f"Python's `if` cannot see the value of `{value}`. {advice.BRANCHES}")
             return len(value) > 0 if isinstance(value, Sized) else True
 
         return truth
 
     def _hash(self, original: Callable[[Expr], int]) -> Callable[[Expr], int]:
-        """A tensor is hashed by identity in torch too, but a number by its value."""
+        """Refuse to hash a scalar, which would go by its value. A tensor goes by identity."""
 
         def hashed(value: Expr) -> int:
             if _getframe(1).f_globals.get("__package__") in _INSIDE_SYMPY:
                 return original(value)
-            if self._is_the_rules() and self._builder.is_plain_number(value):
+            if self._is_called_by_rule() and self._builder.is_scalar(value):
                 _refuse(
                     f"a dict, a set and Python's `in` cannot see the value of `{value}`. Choose "
                     "with `where(sympy.Eq(a, b), x, y)`, and substitute with `.subs(old, new)`."
