@@ -1,47 +1,20 @@
-"""Write an optimizer as SymPy equations; get fused kernels and a `torch.optim.Optimizer`."""
+"""Write an optimizer as SymPy equations; get fused kernels and a `torch.optim.Optimizer`.
+
+Define a rule with `@rule`, or take one from `symstep.rules`, and step a model with
+`Optimizer(model.parameters(), rule)`. `symstep.optim`, `paddle` and `caffe` have ready classes with
+those libraries' signatures. torch is imported only when a name that needs it is first used.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from symstep import rules
 from symstep.codegen.compiler import generate
-from symstep.rules.language import (
-    Decay,
-    Descent,
-    Hyper,
-    NonNegative,
-    Range,
-    Rule,
-    RuleError,
-    State,
-    amax,
-    amin,
-    call,
-    descend,
-    first,
-    isfinite,
-    machine_epsilon,
-    matmul,
-    mean,
-    nonzero,
-    norm,
-    normal,
-    numel,
-    option,
-    reshape,
-    rms,
-    rule,
-    size,
-    step_input,
-    total,
-    transpose,
-    uniform,
-    where,
-)
+from symstep.rules import language
+from symstep.rules.language import *  # noqa: F403  Its `__all__` is the one list of the language.
 
 if TYPE_CHECKING:
-    from symstep import caffe as caffe
-    from symstep import optim, paddle
+    from symstep import caffe, optim, paddle
     from symstep.runtime.modes.functional import functional
     from symstep.runtime.optimizer import Optimizer
     from symstep.runtime.params.unflatten import unflatten
@@ -52,53 +25,12 @@ if TYPE_CHECKING:
     from symstep.workbench.explanation import explain
     from symstep.workbench.export.writer import export
 
-__all__ = [
-    "Decay",
-    "Descent",
-    "Hyper",
-    "NonNegative",
-    "Optimizer",
-    "Range",
-    "Rule",
-    "RuleError",
-    "State",
-    "amax",
-    "amin",
-    "call",
-    "check",
-    "compare",
-    "descend",
-    "difference",
-    "explain",
-    "export",
-    "first",
-    "functional",
-    "generate",
-    "isfinite",
-    "latex",
-    "machine_epsilon",
-    "matmul",
-    "mean",
-    "nonzero",
-    "norm",
-    "normal",
-    "numel",
-    "optim",
-    "option",
-    "paddle",
-    "reshape",
-    "rms",
-    "rule",
-    "rules",
-    "size",
-    "step_input",
-    "total",
-    "transpose",
-    "unflatten",
-    "uniform",
-    "where",
-]
+__version__ = "0.2.0.dev0"
 
+__all__ = ["Optimizer", "functional", "generate", "unflatten"]
+__all__ += ["check", "compare", "difference", "explain", "export", "latex"]
+__all__ += ["caffe", "optim", "paddle", "rules"]
+__all__ += language.__all__
 
 _ON_DEMAND = {
     "Optimizer": "runtime.optimizer",
@@ -114,9 +46,12 @@ _ON_DEMAND = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import torch only for those who ask for something that needs it."""
     if name in _ON_DEMAND:
         return getattr(import_module(f"symstep.{_ON_DEMAND[name]}"), name)
-    if name in ("optim", "paddle", "caffe"):
+    if name in __all__:
         return import_module(f"symstep.{name}")
     raise AttributeError(f"module 'symstep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__doc__", "__file__", "__name__", "__path__", "__version__"]

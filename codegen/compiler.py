@@ -92,8 +92,7 @@ def variant_of(
     signature = KernelSignature(
         dtype, dtype, weight_format, shape=known, order=tuple(range(len(known)))
     )
-    values = dict.fromkeys(rule.keywords, 1.0) | rule.defaults | hyperparameters
-    numbers, order = rule.bind(values).numbers, tuple(range(len(shape)))
+    numbers, order = rule.bind_example(hyperparameters).numbers, tuple(range(len(shape)))
     return trace, compacted(trace, numbers, signature, state_format, shape, order), numbers
 
 

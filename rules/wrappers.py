@@ -20,19 +20,24 @@ from .language import (
     where,
 )
 from .language.composition import Inner, afterwards, compose
+from .language.keywords import keywords_of
 from .language.tracing.outer_values import captured
 from .pieces import average
 
 
 def wrapper(body: Callable[..., Any]) -> Callable[[Rule], Rule]:
-    """Turn `body(w, g, s, inner, *, ...)` into a wrapper. Its keywords join the inner rule's."""
+    """Turn `body(w, g, s, inner, *, ...)` into a wrapper: a function from a rule to a rule.
+
+    `inner(w, g)` runs the wrapped rule. The body's keywords join that rule's.
+    """
     body = captured(body)
 
     @cache
     def wrap(rule: Rule) -> Rule:
         return compose(body.__name__, body, rule)
 
-    wrap.__name__, wrap.__doc__ = body.__name__, body.__doc__
+    added = ", ".join(str(k.as_parameter()) for k in keywords_of(body, operands=4)) or "none"
+    wrap.__name__, wrap.__doc__ = body.__name__, f"{body.__doc__ or ''}\n\nKeywords added: {added}."
     return wrap
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from symstep.codegen.compiler import require_choice, require_formats
 from symstep.rules.language import Rule
 from symstep.rules.language.keywords import Binding
+from symstep.rules.language.rule import require_rule
 
 from .options import Options
 
@@ -87,8 +88,7 @@ def label(groups: Sequence[Group], group: int, index: int) -> str:
 
 
 def register(rule: Any, rules: dict[str, Rule]) -> str:
-    if not isinstance(rule, Rule):
-        raise TypeError(f"`rule` must be a Rule, as `@symstep.rule` makes, got {rule!r}")
+    require_rule(rule)
     if rules.setdefault(rule.name, rule) is not rule:
         raise ValueError(f"This optimizer has two different rules called {rule.name!r}.")
     return rule.name

@@ -48,7 +48,7 @@ class NetState:
 
 @dataclass(frozen=True)
 class SolverConfig:
-    """Caffe's fields and defaults. Nets are kept as names or as text, and are never built."""
+    """A solver file's fields, with Caffe's defaults. Nets are kept as text, and never built."""
 
     net: str | None = None
     net_param: str | None = None

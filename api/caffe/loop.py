@@ -4,20 +4,20 @@ import os
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from .config import SolverConfig
 from .snapshots import Snapshots
-
-if TYPE_CHECKING:
-    from .solver import Solver
 
 
 class Event(NamedTuple):
+    """A test, a display or a snapshot that `Solver.solve` made after `iter` steps."""
+
     event: str
     """One of "test", "display" and "snapshot"."""
     iter: int
@@ -29,10 +29,18 @@ class Event(NamedTuple):
         return f"Iteration {self.iter}, {self.event}: {', '.join(shown)}"
 
 
+def steps_taken(solver: torch.optim.Optimizer) -> int:
+    return int(solver.param_groups[0].get("iter", 0)) if solver.param_groups else 0
+
+
 class Loop:
+    """One call of `Solver.solve`."""
+
     def __init__(
         self,
-        solver: "Solver",
+        solver: torch.optim.Optimizer,
+        config: SolverConfig,
+        device: torch.device,
         model: torch.nn.Module,
         loss: Callable[[int], torch.Tensor],
         tests: Sequence[Callable[[int], Any]],
@@ -42,7 +50,7 @@ class Loop:
         on_event: Callable[[Event], None] | None = None,
         progress: bool = True,
     ) -> None:
-        self._config = config = solver.config
+        self._config, self._device = config, device
         if len(tests) != len(config.test_iter):
             raise ValueError(
                 f"The solver gives `test_iter` {len(config.test_iter)} times, so it needs as many "
@@ -55,26 +63,30 @@ class Loop:
         self._window: deque[Any] = deque(maxlen=config.average_loss)
         self._events: list[Event] = []
 
+    @property
+    def _iter(self) -> int:
+        return steps_taken(self._solver)
+
     def run(self) -> list[Event]:
-        config, solver = self._config, self._solver
+        config = self._config
         self._prepare()
         with Progress(console=self._console, disable=self._console.quiet) as progress:
-            task = progress.add_task("Solving", total=config.max_iter, completed=solver.iter)
-            while solver.iter < config.max_iter:
+            task = progress.add_task("Solving", total=config.max_iter, completed=self._iter)
+            while self._iter < config.max_iter:
                 self._iterate()
                 progress.advance(task)
         if config.snapshot_after_train and not self._is_due(config.snapshot):
             self._snapshot()
         if self._is_due(config.display):
             with torch.no_grad():
-                self._window.append(self._loss(solver.iter * config.iter_size))
+                self._window.append(self._loss(self._iter * config.iter_size))
             self._display()
         if self._is_due(config.test_interval):
             self._test()
         return self._events
 
     def _prepare(self) -> None:
-        config, device = self._config, self._solver.device
+        config, device = self._config, self._device
         if config.snapshot or config.snapshot_after_train:
             self._snapshots.check_writable()
         if config.solver_mode == "GPU" and device.type == "cpu":
@@ -84,18 +96,18 @@ class Loop:
         if path:
             self._window.extend(self._snapshots.load(path))
             self._console.print(f"Resuming from {path}")
-        elif config.random_seed >= 0 and not self._solver.iter:
+        elif config.random_seed >= 0 and not self._iter:
             for seed in (torch.manual_seed, random.seed, np.random.seed):
                 seed(config.random_seed)
 
     def _iterate(self) -> None:
         config, solver = self._config, self._solver
-        if self._is_due(config.test_interval) and (solver.iter or config.test_initialization):
+        if self._is_due(config.test_interval) and (self._iter or config.test_initialization):
             self._test()
         solver.zero_grad()
         total: Any = 0.0
         for n in range(config.iter_size):
-            loss = self._loss(solver.iter * config.iter_size + n)
+            loss = self._loss(self._iter * config.iter_size + n)
             loss.backward()
             total += loss.detach().float()
         self._window.append(total / config.iter_size)
@@ -106,14 +118,14 @@ class Loop:
             self._snapshot()
 
     def _is_due(self, interval: int) -> bool:
-        return interval != 0 and self._solver.iter % interval == 0
+        return interval != 0 and self._iter % interval == 0
 
     def _display(self) -> None:
         loss = sum(map(float, self._window)) / len(self._window)
         self._report("display", {"loss": loss, "lr": float(self._solver.param_groups[0]["lr"])})
 
     def _snapshot(self) -> None:
-        path = self._snapshots.save(self._solver.iter, list(map(float, self._window)))
+        path = self._snapshots.save(self._iter, list(map(float, self._window)))
         self._report("snapshot", {"path": str(path)})
 
     @torch.no_grad()
@@ -140,7 +152,7 @@ class Loop:
                 module.training = mode
 
     def _report(self, kind: str, values: dict[str, Any]) -> None:
-        self._events.append(event := Event(kind, self._solver.iter, values))
+        self._events.append(event := Event(kind, self._iter, values))
         self._console.print(str(event), soft_wrap=True)
         if self._on_event:
             self._on_event(event)

@@ -13,14 +13,15 @@ from symstep.rules.policies import POLICIES
 from symstep.runtime.optimizer import Optimizer
 
 from .config import SolverConfig
-from .loop import Event, Loop
+from .loop import Event, Loop, steps_taken
 
 _RESUMED = ("params", "iter", "seed")
 
 
 class Solver(Optimizer):
-    """`step()` takes gradients summed over `iter_size` passes. `solve()` runs the whole loop.
+    """Caffe's solver as a torch optimizer, set up by what `read_solver` returns.
 
+    `step()` takes gradients summed over `iter_size` passes. `solve()` runs the whole loop.
     Groups may set `lr_mult` and `decay_mult`. `settings` are those of `symstep.Optimizer`.
     """
 
@@ -42,7 +43,7 @@ class Solver(Optimizer):
     @property
     def iter(self) -> int:
         """The number of steps taken."""
-        return int(self.param_groups[0].get("iter", 0)) if self.param_groups else 0
+        return steps_taken(self)
 
     @property
     def device(self) -> torch.device:
@@ -62,10 +63,10 @@ class Solver(Optimizer):
             on_event: Called with each `Event` as it happens.
             progress: Whether to show a progress bar and the events.
         """
-        return Loop(self, model, loss, tests, **options).run()
+        return Loop(self, self.config, self.device, model, loss, tests, **options).run()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in Caffe, it restores the history and the count. The settings stay the config's."""
+        """Restore the state and the count of steps. As in Caffe, the config's settings stay."""
         settings = [{k: v for k, v in g.items() if k not in _RESUMED} for g in self.param_groups]
         super().load_state_dict(state_dict)
         for group, own in zip(self.param_groups, settings, strict=True):
@@ -91,7 +92,7 @@ class Solver(Optimizer):
 
 
 class PolicyLR(LRScheduler):
-    """A config's `lr_policy` for any torch optimizer, whose own rate stands for `base_lr`."""
+    """A scheduler that follows a config's `lr_policy`. The optimizer's own rate is `base_lr`."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, config: SolverConfig, last_epoch: int = -1

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from .lookup import add_rule_arguments, find_rule
+from .arguments import add_rule_arguments, add_shapes_argument, find_rule
 
 
 def add_commands(commands: Any) -> None:
@@ -17,14 +17,7 @@ def add_commands(commands: Any) -> None:
         action="append",
         help="may be repeated; default: all",
     )
-    command.add_argument(
-        "--shape",
-        dest="shapes",
-        type=int,
-        nargs="*",
-        action="append",
-        help="of a small parameter; may be repeated",
-    )
+    add_shapes_argument(command, "of a small parameter")
     command.set_defaults(run=_check)
 
 

@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from .lookup import RULE_HELP, add_settings_argument, find_function, find_rule
+from .arguments import RULE_HELP, add_settings_argument, find_function, find_rule
 
 _PASSED_ON = ("lr", "steps", "start", "seed", "backend")
 

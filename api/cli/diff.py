@@ -5,7 +5,7 @@ from typing import Any
 
 from symstep.workbench.difference import difference
 
-from .lookup import RULE_HELP, add_settings_argument, find_rule
+from .arguments import RULE_HELP, add_settings_argument, find_rule
 
 
 def add_commands(commands: Any) -> None:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .lookup import add_rule_arguments, find_rule
+from .arguments import add_rule_arguments, add_shapes_argument, find_rule
 
 
 def add_commands(commands: Any) -> None:
@@ -13,15 +13,7 @@ def add_commands(commands: Any) -> None:
     command.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: print it")
     command.add_argument("--backend", choices=("torch", "triton"), default="torch")
     command.add_argument("--dtype", help="for triton: of the parameters; default: float32")
-    command.add_argument(
-        "--shape",
-        dest="shapes",
-        type=int,
-        nargs="*",
-        action="append",
-        default=[],
-        help="of a parameter, for a rule that depends on sizes; may be repeated",
-    )
+    add_shapes_argument(command, "of a parameter, for a rule that depends on sizes")
     command.set_defaults(run=_export)
 
 
@@ -32,7 +24,7 @@ def _export(options: argparse.Namespace) -> None:
         raise ValueError(f"{output} holds the rule itself. Name another file.")
     from symstep.workbench.export.writer import export
 
-    choices = {"backend": options.backend, "shapes": options.shapes, "dtype": options.dtype}
+    choices = {"backend": options.backend, "shapes": options.shapes or (), "dtype": options.dtype}
     try:
         text = export(rule, output, **choices, **dict(options.settings))
     except OSError as error:

@@ -14,7 +14,7 @@ from symstep.rules.language.variants import EXAMPLE_SHAPE
 from symstep.workbench.algorithm import latex
 from symstep.workbench.explanation import explain
 
-from .lookup import add_rule_arguments, find_rule
+from .arguments import add_rule_arguments, find_rule
 
 FORMS = ("equations", "latex", "ir", "triton", "numba", "torch", "ptx")
 

@@ -23,10 +23,11 @@ _IMPLEMENTATION_HINTS = ("foreach", "fused", "capturable")
 
 
 class DropIn(RuleOptimizer):
-    """Stands in for a torch optimizer, and exchanges checkpoints with it."""
+    """A replacement for a torch optimizer. Each loads the other's checkpoints."""
 
     torch_class: ClassVar[Any]
     _hides_flags = True
+    _about_arguments = "It takes the arguments of torch's class, and then `symstep.Optimizer`'s."
 
     @classmethod
     def _parameters(cls) -> list[Parameter]:
@@ -52,7 +53,7 @@ class DropIn(RuleOptimizer):
         return self._torch_keywords
 
     def _exported(self, bound: BoundParam, entry: ParamState, is_template: bool) -> ParamState:
-        """torch has no flags: there, state that has not started is absent."""
+        """The state as torch saves it: with no flags, and without what has not started."""
         flagged = {spec.flag: spec for spec in bound.program.state if spec.flag}
         unstarted = [spec for flag, spec in flagged.items() if not entry[flag]]
         absent = {part.ref.name for spec in unstarted for part in spec.parts}

@@ -1,4 +1,4 @@
-"""A class that stands for one rule, with a signature of its own."""
+"""The base of the optimizer classes that each stand for one rule."""
 
 import inspect
 from inspect import Parameter, Signature
@@ -19,10 +19,11 @@ _SHARED = [
 
 
 class RuleOptimizer(Optimizer):
-    """A subclass that names a `rule` gets a constructor with that rule's keywords."""
+    """An optimizer for one rule. A subclass names it as `rule`, and gets its keywords."""
 
     rule: ClassVar[Rule]
     _shared_defaults: ClassVar[dict[str, Any]] = {}
+    _about_arguments = "It takes its rule's keywords, and then those of `symstep.Optimizer`."
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -46,7 +47,8 @@ class RuleOptimizer(Optimizer):
 
         __init__.__signature__ = signature  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign]
-        cls.__doc__ = cls.__doc__ or cls.rule.__doc__
+        about = inspect.cleandoc(cls.__doc__ or cls.rule.__doc__ or "")
+        cls.__doc__ = f"{about}\n\n{cls._about_arguments}"
 
     def __init__(self, params: ParamsT, *args: Any, **keywords: Any) -> None:
         raise TypeError(f"{type(self).__name__} names no rule.")

@@ -14,10 +14,10 @@ _VIEW = "average"
 
 
 class ModelAverage(Optimizer):
-    """Records the weights after each step of any torch optimizer.
+    """An average of the weights over a window of steps, recorded as any torch optimizer steps.
 
-    Save its `state_dict()` beside the optimizer's. As in Paddle, `regularization` and `name` are
-    accepted and unused.
+    Evaluate inside `with average.apply():`. Save its `state_dict()` beside the optimizer's. As in
+    Paddle, `regularization` and `name` are accepted and unused.
     """
 
     _needs_gradients = False
@@ -61,6 +61,7 @@ class ModelAverage(Optimizer):
         self._show(None)
 
     def step(self, *args: Any, **keywords: Any) -> NoReturn:
+        """Refused: the average is updated whenever the followed optimizer steps."""
         raise RuntimeError("ModelAverage records by itself, whenever its optimizer steps.")
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,25 +12,25 @@ from symstep.rules.frameworks import for_paddle
 
 _REQUIRED = Parameter.empty
 _RENAMED = {"learning_rate": "lr", "epsilon": "eps", "use_nesterov": "nesterov", "decay": "alpha"}
+_RENAMED |= {"beta1": "betas", "beta2": "betas", "lazy_mode": "lazy"}
+_COMMON = {"regularization": None, "name": None}
 
 
 class PaddleOptimizer(RuleOptimizer):
-    """Groups may set `lr`, `lr_mult` and `regularization`, and the rule's other keywords."""
+    """An optimizer of Paddle's `fluid.optimizer`, over torch parameters."""
 
-    arguments: ClassVar[dict[str, Any]]
-    """Paddle's arguments and defaults, in its order."""
+    arguments: ClassVar[dict[str, Any]] = {}
+    """Paddle's defaults, in its order. `learning_rate` goes first, and `_COMMON` last if absent."""
+    _about_arguments = (
+        "It takes the parameters, Paddle's arguments, and then `symstep.Optimizer`'s.\n"
+        "Groups may set `lr`, `lr_mult`, `regularization` and the rule's other keywords."
+    )
 
     @classmethod
     def _parameters(cls) -> list[Parameter]:
-        common = {"regularization": None, "name": None}
-        late = {
-            k: v
-            for k, v in cls.arguments.items()
-            if k in ("lazy_mode", "initial_accumulator_value")
-        }
-        early = {k: v for k, v in cls.arguments.items() if k not in late}
+        defaults = {"learning_rate": _REQUIRED} | cls.arguments | _COMMON
         kind = Parameter.POSITIONAL_OR_KEYWORD
-        return [Parameter(k, kind, default=v) for k, v in (early | common | late).items()]
+        return [Parameter(name, kind, default=default) for name, default in defaults.items()]
 
     def _build(self, params: ParamsT, values: dict[str, Any], shared: dict[str, Any]) -> None:
         if isinstance(params, float):
@@ -41,14 +41,14 @@ class PaddleOptimizer(RuleOptimizer):
             values["betas"] = values.pop("beta1"), values.pop("beta2")
         if values["regularization"] is None:
             del values["regularization"]
-        renamed = _RENAMED | {"beta1": "betas", "beta2": "betas"}
-        self._passed = {renamed.get(name, name) for name in self._passed or ()}
+        self._passed = {_RENAMED.get(name, name) for name in self._passed or ()}
         super()._build(params, {_RENAMED.get(k, k): v for k, v in values.items()}, shared)
 
     def _completed(self, group: dict[str, Any]) -> dict[str, Any]:
-        for key in group.keys() & {*_RENAMED, "beta1", "beta2", "lazy_mode"}:
-            meant = _RENAMED.get(key, "lazy" if key == "lazy_mode" else "betas")
-            raise TypeError(f"In a parameter group, `{key}` goes by torch's name, `{meant}`.")
+        for key in group.keys() & _RENAMED:
+            raise TypeError(
+                f"In a parameter group, `{key}` goes by torch's name, `{_RENAMED[key]}`."
+            )
         given = {k: v for k, v in group.items() if not (k == "regularization" and v is None)}
         group = super()._completed(given)
         penalty = group.get("regularization", ())
@@ -66,65 +66,69 @@ class PaddleOptimizer(RuleOptimizer):
 
 
 class SGD(PaddleOptimizer):
-    arguments: ClassVar = {"learning_rate": _REQUIRED}
+    """Gradient descent with no momentum."""
+
     rule = for_paddle(rules.sgd, momentum=0, nesterov=False)
 
 
 class Momentum(PaddleOptimizer):
-    arguments: ClassVar = {"learning_rate": _REQUIRED, "momentum": _REQUIRED, "use_nesterov": False}
+    """Gradient descent with classical or Nesterov momentum."""
+
+    arguments: ClassVar = {"momentum": _REQUIRED, "use_nesterov": False}
     rule = for_paddle(rules.sgd)
 
 
 class LarsMomentum(PaddleOptimizer):
-    arguments: ClassVar = {
-        "learning_rate": _REQUIRED,
-        "momentum": _REQUIRED,
-        "lars_coeff": 0.001,
-        "lars_weight_decay": 0.0005,
-    }
+    """LARS: momentum, with each tensor's rate scaled to the size of its weights."""
+
+    arguments: ClassVar = {"momentum": _REQUIRED, "lars_coeff": 0.001, "lars_weight_decay": 0.0005}
     rule = for_paddle(rules.lars_momentum)
 
 
 class Adagrad(PaddleOptimizer):
-    arguments: ClassVar = {
-        "learning_rate": _REQUIRED,
-        "epsilon": 1e-6,
-        "initial_accumulator_value": 0.0,
-    }
+    """Adagrad: steps scaled by the sum of all squared gradients."""
+
+    arguments: ClassVar = {"epsilon": 1e-6, **_COMMON, "initial_accumulator_value": 0.0}
     rule = for_paddle(rules.adagrad)
 
 
 class DecayedAdagrad(PaddleOptimizer):
-    arguments: ClassVar = {"learning_rate": _REQUIRED, "decay": 0.95, "epsilon": 1e-6}
+    """Adagrad with a moving average in place of the sum, which is torch's RMSprop."""
+
+    arguments: ClassVar = {"decay": 0.95, "epsilon": 1e-6}
     rule = for_paddle(rules.rmsprop, momentum=0, centered=False)
 
 
 class Adadelta(PaddleOptimizer):
-    arguments: ClassVar = {"learning_rate": _REQUIRED, "epsilon": 1e-6, "rho": 0.95}
+    """Adadelta: steps sized by earlier steps."""
+
+    arguments: ClassVar = {"epsilon": 1e-6, "rho": 0.95}
     rule = for_paddle(rules.adadelta)
 
 
 class Adamax(PaddleOptimizer):
+    """Adamax, with epsilon added to the old maximum and not to the gradient."""
+
     arguments: ClassVar = {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
     rule = for_paddle(rules.adamax_early_eps)
 
 
 class Adam(PaddleOptimizer):
-    arguments: ClassVar = Adamax.arguments | {"lazy_mode": False}
+    """Adam, with epsilon added before the bias correction. `lazy_mode` is symstep's `lazy`."""
+
+    arguments: ClassVar = Adamax.arguments | _COMMON | {"lazy_mode": False}
     rule = for_paddle(rules.adam_early_eps, one_count=False)
 
 
 class RMSProp(PaddleOptimizer):
-    arguments: ClassVar = {
-        "learning_rate": _REQUIRED,
-        "rho": 0.95,
-        "epsilon": 1e-6,
-        "momentum": 0.0,
-        "centered": False,
-    }
+    """RMSprop, with epsilon under the root and the rate inside the momentum."""
+
+    arguments: ClassVar = {"rho": 0.95, "epsilon": 1e-6, "momentum": 0.0, "centered": False}
     rule = for_paddle(rules.rmsprop_graves)
 
 
 class Ftrl(PaddleOptimizer):
-    arguments: ClassVar = {"learning_rate": _REQUIRED, "l1": 0.0, "l2": 0.0, "lr_power": -0.5}
+    """Follow the regularised leader, whose L1 penalty gives exact zeros."""
+
+    arguments: ClassVar = {"l1": 0.0, "l2": 0.0, "lr_power": -0.5}
     rule = for_paddle(rules.ftrl_power)

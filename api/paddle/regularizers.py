@@ -1,4 +1,4 @@
-"""A regularizer is a pair of L1 and L2 coefficients, so that a checkpoint can hold it."""
+"""Paddle's regularizers. Each is a pair of L1 and L2 coefficients, which a checkpoint can hold."""
 
 from typing import Any, Self
 
@@ -19,12 +19,12 @@ class _Regularizer(tuple[Any, Any]):
 
 
 class L1Decay(_Regularizer):
-    """Adds `regularization_coeff * sign(w)` to the gradient."""
+    """An L1 penalty: it adds `regularization_coeff * sign(w)` to the gradient."""
 
     _position = 0
 
 
 class L2Decay(_Regularizer):
-    """Adds `regularization_coeff * w` to the gradient."""
+    """An L2 penalty: it adds `regularization_coeff * w` to the gradient."""
 
     _position = 1

@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Difference:
-    """Prints as a diff, and is typeset in a notebook. It is false if nothing differs."""
+    """Two rules' equations, lined up. It prints as a diff, and is false if nothing differs."""
 
     names: tuple[str, str]
     rows: tuple[Row, ...]
@@ -65,7 +65,7 @@ class Difference:
 def difference(
     a: Rule, b: Rule, /, *, shape: Sequence[int] | None = None, **settings: Any
 ) -> Difference:
-    """Line up the equations of two rules, after the keywords whose values differ.
+    """A diff of two rules: the keywords whose values differ, and then the equations.
 
     Each setting goes to those of the two that have it. `shape` is that of a parameter.
     """

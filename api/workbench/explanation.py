@@ -24,7 +24,10 @@ class Explanation(str):
 
 
 def explain(subject: Any, /, **settings: Any) -> Explanation:
-    """Explain a rule, with settings as for `generate`, or a live optimizer."""
+    """What a step costs and allows: its state, launches, memory traffic and collectives.
+
+    `subject` is a rule, with settings as for `generate`, or a symstep optimizer.
+    """
     if isinstance(subject, Rule):
         lines = _about(subject, *variant_of(subject, **settings))
     elif hasattr(subject, "_engine") and not settings:

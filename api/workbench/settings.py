@@ -1,20 +1,22 @@
-"""The settings that the tools run a rule with."""
+"""The settings, shapes and device that the tools run a rule with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from symstep.rules.language import Rule
 from symstep.rules.language.errors import suggestion
 from symstep.rules.language.rule import require_rule
+from symstep.rules.language.trace import Shape
 
 
-def stand_ins(rule: Rule) -> dict[str, float]:
-    """For each keyword, a number that it may have: 1, or else one from within its range."""
+def completed(rule: Rule, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A value for each keyword: as given, or its default, or 1, or else one within its range."""
     ranges = {name: keyword.allowed for name, keyword in rule.keywords.items()}
-    return {
+    stand_ins = {
         name: 1.0 if not r or 1 in r else (r.low + min(r.high, r.low + 2)) / 2
         for name, r in ranges.items()
     }
+    return stand_ins | rule.defaults | dict(settings)
 
 
 def share_out(settings: Mapping[str, Any], rules: Sequence[Rule]) -> list[dict[str, Any]]:
@@ -23,3 +25,20 @@ def share_out(settings: Mapping[str, Any], rules: Sequence[Rule]) -> list[dict[s
     for name in sorted(settings.keys() - known):
         raise TypeError(f"None of the rules has a keyword `{name}`.{suggestion(name, known)}")
     return [{k: v for k, v in settings.items() if k in rule.settable} for rule in rules]
+
+
+def read_shapes(shapes: Iterable[Any], least: int) -> list[Shape]:
+    """The keyword `shapes`, as tuples of sizes that are at least `least`."""
+    for shape in (shapes := list(shapes)):
+        if not isinstance(shape, Sequence) or any(type(n) is not int or n < least for n in shape):
+            raise ValueError(f"`shapes` is a list of shapes, such as [(4, 3)], but has {shape!r}.")
+    return list(map(tuple, shapes))
+
+
+def triton_device() -> str | None:
+    """Where this process can run Triton kernels. The interpreter cannot be switched on later."""
+    import torch
+
+    from symstep.runtime.backends.triton.library import INTERPRETING
+
+    return "cpu" if INTERPRETING else "cuda" if torch.cuda.is_available() else None

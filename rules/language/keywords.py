@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Annotated, Any, NamedTuple, TypeAlias, get_args
 
@@ -40,29 +40,24 @@ NonNegative.__doc__ = "The annotation of a hyperparameter that must be at least 
 Decay.__doc__ = "The annotation of a hyperparameter that must be at least 0 and below 1."
 
 
-@dataclass(frozen=True)
-class _Option:
-    value: Any
-
-
 def option(value: Any) -> Any:
     """Mark a default as an option, as in `rounds=option(5)`.
 
     The rule gets the Python value and not a symbol, and each value gets its own kernel.
     """
-    return _Option(value)
+    return Keyword("", value, is_option=True)
 
 
 @dataclass(frozen=True)
 class Input:
     """Stands for a number that each call of `step` supplies."""
 
-    name: str = ""
+    name: str
 
 
 def step_input() -> Any:
     """Mark a keyword as given to each step: `loss=step_input()`, and `step(loss=...)`."""
-    return Input()
+    return Keyword("", is_input=True)
 
 
 @dataclass(frozen=True)
@@ -103,10 +98,8 @@ class Keyword:
 
     @classmethod
     def declare(cls, name: str, default: Any, allowed: Range | None = None) -> "Keyword":
-        if isinstance(default, _Option):
-            return cls(name, default.value, is_option=True)
-        if isinstance(default, Input):
-            return cls(name, is_input=True)
+        if isinstance(default, Keyword):  # From `option` or `step_input`.
+            return replace(default, name=name)
         return cls(name, default, isinstance(default, bool | str), allowed)
 
     def as_parameter(self) -> inspect.Parameter:
@@ -124,13 +117,13 @@ class Keyword:
             return (value,)
         is_tuple = isinstance(self.default, tuple | list)
         if not is_tuple and not (undecided and isinstance(value, Sequence)):
-            numbers.append(self.read_number(value))
+            numbers.append(read_number(self.name, value))
             return _NUMBER
         if not hasattr(value, "__len__") or (is_tuple and len(value) != len(self.default)):
             raise ValueError(f"`{self.name}` takes {len(self.default)} numbers, got {value!r}")
         pairs = enumerate(zip(value, self.default, strict=True)) if is_tuple else ()
         absent = tuple(n for n, (given, default) in pairs if given is default is None)
-        numbers += [self.read_number(x) for n, x in enumerate(value) if n not in absent]
+        numbers += [read_number(self.name, x) for n, x in enumerate(value) if n not in absent]
         return Slots(len(value), absent)
 
     def check_range(self, value: Any) -> None:
@@ -138,16 +131,6 @@ class Keyword:
         self.read(value, numbers)
         if self.allowed and not all(float(number) in self.allowed for number in numbers):
             raise ValueError(f"Invalid `{self.name}`: {value!r}. It must be {self.allowed}.")
-
-    def read_number(self, value: Any) -> Any:
-        if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
-            if not math.isnan(value):
-                return float(value)
-        elif hasattr(value, "data_ptr"):
-            if value.numel() == 1 and not value.is_complex():
-                return value
-            raise ValueError(f"A tensor given as `{self.name}` must be 1-element and real")
-        raise ValueError(f"`{self.name}` must be a number, got {value!r}")
 
     def _read_option(self, value: Any) -> Any:
         kind = type(self.default)
@@ -162,6 +145,18 @@ class Keyword:
         if kind is tuple and isinstance(value, Sequence) and not isinstance(value, str):
             return tuple(value)
         raise ValueError(f"The option `{self.name}` must be a {kind.__name__}, got {value!r}")
+
+
+def read_number(name: str, value: Any) -> Any:
+    """The value of a hyperparameter or of a step's input: a float, or a tensor of one element."""
+    if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
+        if not math.isnan(value):
+            return float(value)
+    elif hasattr(value, "data_ptr"):
+        if value.numel() == 1 and not value.is_complex():
+            return value
+        raise ValueError(f"A tensor given as `{name}` must be 1-element and real")
+    raise ValueError(f"`{name}` must be a number, got {value!r}")
 
 
 def keywords_of(function: Callable[..., Any], operands: int = 3) -> tuple[Keyword, ...]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from symstep.codegen.analysis.bounds import Bands, bands_of
 from symstep.codegen.analysis.compressibility import verdicts
 from symstep.rules.language import Rule, Trace
-from symstep.rules.language.keywords import Binding, Input, Keyword, Slots
+from symstep.rules.language.keywords import Binding, Input, Slots, read_number
 from symstep.rules.language.trace import Shape
 from symstep.runtime import cuda
 from symstep.runtime.groups import MUST_APPLY, SETTINGS, Group
@@ -112,7 +112,7 @@ class _Followed:
             if isinstance(entry, Slots):
                 if entry.length is None and name in positions:
                     slots[positions[name]] = slot
-                slot += 1 if entry.length is None else entry.length - len(entry.absent)
+                slot += entry.count
         return slots
 
 
@@ -124,7 +124,7 @@ def same_numbers(a: list[list[Any]], b: list[list[Any]]) -> bool:
 
 def with_inputs(numbers: list[list[Any]], inputs: Mapping[str, Any]) -> list[list[Any]]:
     """Put in what this call of `step` was given."""
-    read = {name: _read(Keyword(name).read_number(value)) for name, value in inputs.items()}
+    read = {name: _read(read_number(name, value)) for name, value in inputs.items()}
     return [[read.get(x.name, 0.0) if type(x) is Input else x for x in row] for row in numbers]
 
 

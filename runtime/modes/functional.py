@@ -11,6 +11,7 @@ from symstep.codegen.emit.spelling import Purpose
 from symstep.codegen.tasks import View
 from symstep.rules.language import Rule
 from symstep.rules.language.keywords import refuse_unknown
+from symstep.rules.language.rule import require_rule
 from symstep.runtime.backends.torch import pure
 from symstep.runtime.backends.torch.library import seed_of
 
@@ -28,8 +29,7 @@ class Functional:
     """
 
     def __init__(self, rule: Rule, seed: int, defaults: Mapping[str, Any]) -> None:
-        if not isinstance(rule, Rule):
-            raise TypeError(f"`rule` must be a Rule, as `@symstep.rule` makes, got {rule!r}")
+        require_rule(rule)
         if type(seed) is not int:
             raise ValueError(f"`seed` must be an integer, got {seed!r}")
         self.rule, self._seed, self._defaults = rule, seed, rule.defaults

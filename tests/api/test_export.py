@@ -203,7 +203,7 @@ def test_a_fault_of_the_generator_is_caught(
 
 def test_kernels_are_checked_in_another_process_where_this_one_cannot_run_them(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(verification, "_triton_device", lambda: None)
+    monkeypatch.setattr(verification, "triton_device", lambda: None)
     verify = writer.verify
     monkeypatch.setattr(
         writer, "verify", lambda text, *rest: verify(text.replace("lr=0.0001", "lr=1"), *rest)

@@ -182,7 +182,7 @@ def section(name, doc, shown, inherited=()):
 def test_the_catalogue_page_is_current(request):
     wrapped = {k: wrap(sgd, lion) if wrap is graft else wrap(sgd) for k, wrap in WRAPPERS.items()}
     docs = {
-        k: wrap.__doc__ + " Here: `graft(sgd, lion)`." * (wrap is graft)
+        k: wrap.__doc__.partition("\n\n")[0] + " Here: `graft(sgd, lion)`." * (wrap is graft)
         for k, wrap in WRAPPERS.items()
     }
     page = CATALOGUE_PAGE.format(

@@ -1,4 +1,4 @@
-"""Hold a step against its exact value, and find the equation that first loses its digits."""
+"""Compare a step with its exact value, and find the equation that first loses its digits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +25,8 @@ _ROUNDINGS = 8
 
 
 class Inaccuracy(NamedTuple):
+    """An equation that has lost its digits, and its relative error."""
+
     equation: str
     """The name of its symbol."""
     error: float
@@ -101,7 +103,7 @@ def _is_value(node: Node) -> bool:
 
 
 def _noise(jobs: Sequence[Job], draw: nodes.Noise) -> list[Tensor]:
-    """Noise is an input, so the exact step takes the numbers that the kernels draw."""
+    """The numbers that the kernels draw, which the exact step takes as an input."""
     drawing = [job._replace(trace=_drawing(job.trace, draw)) for job in jobs]
     return [result.weight for result in pure.run(drawing, Purpose.READING)]
 

@@ -154,7 +154,7 @@ class _Evaluation:
         return list(map(partial(_call, e), *map(self._operands, e.args[2:])))
 
     def _operands(self, e: Basic) -> list[torch.Tensor]:
-        """In the types that a called function gets, but for float64 in place of float32."""
+        """An operand of `call` in the type that the function gets, but float64 for float32."""
         dtype = torch.int64 if e.is_Integer else torch.float64
         while e in self._definitions:
             e = self._definitions[e]
@@ -187,7 +187,7 @@ def _fold(e: nodes.Reduction, x: Any) -> Any:
 
 
 def _call(e: nodes.Call, *operands: torch.Tensor) -> torch.Tensor:
-    """A function of torch's can have no more than float64. One with float32 of its own has less."""
+    """Run a called function in float64, or in float32 if it holds float32 tensors itself."""
     function = e.args[0].function
     try:
         results = function(*(x.clone() for x in operands))

@@ -1,6 +1,6 @@
 """Run a rule on the inputs that break optimizers, and name the line that fails first."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -12,14 +12,14 @@ from symstep.codegen.compiler import require_choice
 from symstep.rules.language import Rule, RuleError, Trace, nodes
 from symstep.rules.language.errors import Location
 from symstep.rules.language.keywords import refuse_unknown
+from symstep.rules.language.rule import require_rule
+from symstep.rules.language.trace import Shape
 from symstep.runtime.backends.torch.pure import Job
 from symstep.runtime.modes import debug, live
 from symstep.runtime.optimizer import Optimizer
-from symstep.workbench.settings import stand_ins
+from symstep.workbench.settings import completed, read_shapes, triton_device
 
 from . import accuracy
-
-Shape = tuple[int, ...]
 
 BACKENDS = ("torch", "numba", "triton")
 STEPS = 6
@@ -30,10 +30,12 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 
 class Case(NamedTuple):
+    """Inputs to try: the scales of the random weights and gradients, and whether `lr` is 0."""
+
     name: str
     weights: float = 1.0
     gradients: float = 1.0
-    is_at_rest: bool = False
+    has_zero_lr: bool = False
 
 
 CASES = (
@@ -43,12 +45,14 @@ CASES = (
     Case("large gradients (1e15)", gradients=1e15),
     Case("zero weights", weights=0.0),
     Case("zero weights and gradients", weights=0.0, gradients=0.0),
-    Case("lr = 0", is_at_rest=True),
+    Case("lr = 0", has_zero_lr=True),
 )
 
 
 @dataclass(frozen=True)
 class Finding:
+    """An equation that fails, with the case, step, shapes and back ends in which it does."""
+
     case: str
     step: int
     shapes: tuple[Shape, ...]
@@ -68,7 +72,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """True if nothing was found."""
+    """What `check` found. It prints as a table, and is true if nothing failed."""
 
     rule: str
     cases: tuple[str, ...]
@@ -95,7 +99,10 @@ def check(
     shapes: Iterable[Sequence[int]] | None = None,
     **settings: Any,
 ) -> Report:
-    """Look for NaN, infinity and lost digits in a few steps on each of `CASES`.
+    """Look for NaN, infinity and lost digits in a few steps on inputs that break optimizers.
+
+    These are zero, tiny and large gradients, zero weights and `lr = 0`. Each step is compared with
+    an exact one. The report names the first equation that fails, and is true if none does.
 
     Args:
         backends: All that can run here, if not given.
@@ -103,16 +110,16 @@ def check(
         **settings: The rule's keywords. One with no default, and a step's input, is 1 if not given,
             or the middle of its range if that leaves 1 out.
     """
-    if not isinstance(rule, Rule):
-        raise TypeError(f"`rule` must be a Rule, as `@symstep.rule` makes, got {rule!r}")
-    refuse_unknown(settings, rule.keywords, rule.name)
-    values = stand_ins(rule) | rule.defaults | settings
-    chosen = tuple(_available() if backends is None else backends)
+    refuse_unknown(settings, require_rule(rule).keywords, rule.name)
+    values = completed(rule, settings)
+    if backends is None:
+        backends = BACKENDS if find_spec("triton") and triton_device() else ("torch", "numba")
+    chosen = tuple(backends)
     for backend in chosen or [None]:
         require_choice("backends", backend, BACKENDS)
     models = _models(rule, values, shapes)
     has_rate = isinstance(values.get("lr"), int | float) and not rule.keywords["lr"].is_option
-    cases = [case for case in CASES if has_rate or not case.is_at_rest]
+    cases = [case for case in CASES if has_rate or not case.has_zero_lr]
     findings = []
     for case in cases:
         for model in models:
@@ -128,38 +135,17 @@ def check(
     return Report(rule.name, tuple(case.name for case in cases), chosen, tuple(findings))
 
 
-def _available() -> Iterator[str]:
-    yield from ("torch", "numba")
-    if find_spec("triton"):
-        from symstep.runtime.backends.triton.library import INTERPRETING
-
-        if INTERPRETING or torch.cuda.is_available():
-            yield "triton"
-
-
-def _device_for(backend: str) -> str:
-    if backend != "triton":
-        return "cpu"
-    from symstep.runtime.backends.triton.library import INTERPRETING
-
-    return "cuda" if torch.cuda.is_available() and not INTERPRETING else "cpu"
-
-
 def _models(rule: Rule, values: dict[str, Any], shapes: Any) -> list[tuple[Shape, ...]]:
-    """The shapes that share each variant: at least two, so that model reductions have work."""
+    """For each variant, the shapes of its parameters: two or more, for model reductions."""
     errors: list[RuleError] = []
-    for candidates in _USUAL_SHAPES if shapes is None else [list(shapes)]:
+    for candidates in _USUAL_SHAPES if shapes is None else [read_shapes(shapes, least=1)]:
         alike: dict[Trace, list[Shape]] = {}
         for shape in candidates:
-            if not isinstance(shape, Sequence) or any(type(n) is not int or n < 1 for n in shape):
-                raise ValueError(
-                    f"`shapes` is a list of shapes, such as [(4, 3)], but has {shape!r}."
-                )
             try:
-                trace = rule.trace(tuple(shape), **values)
-                weight = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
+                trace = rule.trace(shape, **values)
+                weight = torch.empty(shape, dtype=torch.float32, device="cpu")
                 Job(trace, weight, None, {}, (), 0).try_calls()
-                alike.setdefault(trace, []).append(tuple(shape))
+                alike.setdefault(trace, []).append(shape)
             except RuleError as error:
                 if shapes is not None or error.is_mistake:
                     raise
@@ -180,8 +166,9 @@ class _Failure(NamedTuple):
 def _run(
     rule: Rule, values: dict[str, Any], case: Case, model: Sequence[Shape], backend: str
 ) -> _Failure | None:
-    """Each step is held against the exact step from the same state, so errors do not add up."""
-    generator, device = torch.Generator().manual_seed(0), _device_for(backend)
+    """The first failure in a case. Each exact step starts from the same state as the real one."""
+    generator = torch.Generator().manual_seed(0)
+    device = (backend == "triton" and triton_device()) or "cpu"
 
     def random(shape: Shape, scale: float) -> Tensor:
         draw = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -191,7 +178,7 @@ def _run(
     params = [random(shape, case.weights).requires_grad_() for shape in model]
     settings = {name: values[name] for name in rule.settable}
     optimizer = Optimizer(params, rule, backend=backend, seed=0, **settings)
-    if case.is_at_rest:  # As a scheduler would, whatever range the rule allows.
+    if case.has_zero_lr:  # As a scheduler would, whatever range the rule allows.
         (inputs if "lr" in inputs else optimizer.param_groups[0])["lr"] = 0.0
     for step in range(1, STEPS + 1):
         for param in params:

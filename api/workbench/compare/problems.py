@@ -1,8 +1,8 @@
-"""What rules are compared on: surfaces of two variables, and training tasks."""
+"""What rules are compared on: surfaces of two variables, and models to train."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from symstep.rules.language.errors import suggestion
+from symstep.rules.language.errors import suggestion_or_list
 
 
 class Instance(NamedTuple):
@@ -25,6 +25,8 @@ class Instance(NamedTuple):
 
 @dataclass(frozen=True)
 class Surface:
+    """A loss that is a function of two numbers."""
+
     name: str
     function: Callable[[Tensor, Tensor], Tensor]
     start: tuple[float, float]
@@ -41,6 +43,8 @@ class Surface:
 
 @dataclass(frozen=True)
 class Training:
+    """A model to train. `set_up` builds it afresh for each run."""
+
     name: str
     set_up: Callable[[], Any]
     _given: WeakValueDictionary[int, Tensor] = field(
@@ -129,20 +133,19 @@ PROBLEMS = {problem.name: problem for problem in _BUILT_IN}
 
 
 def problem_from(given: str | Callable[..., Any], start: Sequence[float] | None) -> Problem:
-    """A built-in problem by name, a surface `f(x, y)`, or a function that sets a instance up."""
+    """A built-in problem by name, a surface `f(x, y)`, or a function that sets up training."""
     if isinstance(given, str) and given not in PROBLEMS:
-        advice = suggestion(given, PROBLEMS) or f" There are: {', '.join(PROBLEMS)}."
+        advice = suggestion_or_list(given, PROBLEMS, "There are")
         raise ValueError(f"There is no problem {given!r}.{advice}")
-    problem = PROBLEMS[given] if isinstance(given, str) else _users(given)
+    problem = PROBLEMS[given] if isinstance(given, str) else _from_function(given)
     if start is None:
         return problem
     if not isinstance(problem, Surface) or len(start) != 2:
         raise ValueError("`start` is two numbers, and only a surface `f(x, y)` has one.")
-    point = float(start[0]), float(start[1])
-    return Surface(problem.name, problem.function, point, problem.minimum)
+    return replace(problem, start=(float(start[0]), float(start[1])))
 
 
-def _users(function: Callable[..., Any]) -> Problem:
+def _from_function(function: Callable[..., Any]) -> Problem:
     name = getattr(function, "__name__", "problem").strip("<>")
     if callable(function):
         parameters = inspect.signature(function).parameters.values()

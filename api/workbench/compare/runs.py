@@ -15,14 +15,14 @@ from symstep.runtime.optimizer import Optimizer
 from .problems import Instance, Problem, Surface
 
 _EVALUATIONS = 40
-"""How often a training instance is evaluated. A surface is evaluated at every step."""
+"""How often a model in training is evaluated. A surface is evaluated at every step."""
 _BLOW_UP = 1e6
 """A loss this many times the first has diverged, though it may take long to overflow."""
 
 
 @dataclass
 class Run:
-    """`losses[i]`, and on a surface `path[i]`, are after `steps[i]` steps."""
+    """One rule at one rate. `losses[i]`, and on a surface `path[i]`, follow `steps[i]` steps."""
 
     rule: str
     lr: float | None

@@ -31,7 +31,7 @@ LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Prints as a table. `runs` has, for each rule, one run for each learning rate."""
+    """What `compare` found, printed as a table. `runs` has each rule's run at each rate."""
 
     problem: Problem
     steps: int

@@ -3,10 +3,9 @@
 import ast
 import builtins
 import inspect
-import symtable
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,11 +14,13 @@ import torch
 
 from symstep.codegen.emit.naming import Namespace
 
+from .excerpts import names_read
+
 _TORCH_MODULES = (torch, torch.linalg, torch.special, torch.fft, torch.nn.functional, torch.Tensor)
 
 
 class Callees:
-    """A function of torch's goes by name. Any other goes as source, with what that refers to."""
+    """The called functions of one file. torch's go by name, and any other as its source."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self.imports: list[str] = []
@@ -46,7 +47,7 @@ class Callees:
         return self._names[code]
 
     def _function(self, function: Any) -> str:
-        """Outer values become local ones, so each copy of a function has its own."""
+        """Copy a function, with its outer values as local ones, and return the copy's name."""
         tree = _parsed(function)
         scope, user = _scope_of(function, tree), function.__name__
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -70,13 +71,15 @@ class Callees:
         return name
 
     def _binding(self, name: str, value: Any, user: str) -> str:
-        home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+        module = (
+            value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+        )
         if value is torch and name == "torch":
             return ""
-        if isinstance(value, ModuleType) and _is_available(home):
-            return f"import {home}" + f" as {name}" * (home != name)
-        if _is_available(home) and getattr(sys.modules.get(home), name, None) is value:
-            return f"from {home} import {name}"
+        if isinstance(value, ModuleType) and _is_available(module):
+            return f"import {module}" + f" as {name}" * (module != name)
+        if _is_available(module) and getattr(sys.modules.get(module), name, None) is value:
+            return f"from {module} import {name}"
         return f"{name} = {self._code(value, user, f'`{name}`')}"
 
     def _code(self, value: Any, user: str, what: str) -> str:
@@ -125,6 +128,9 @@ def _parsed(function: Any) -> ast.FunctionDef:
     if not isinstance(tree, ast.FunctionDef) or tree.decorator_list:
         raise _refusal(name, "it is decorated")
     tree.returns = None
+    # The caller puts in the defaults' values, so what their code reads is not needed.
+    tree.args.defaults = [ast.Constant(None) for _ in tree.args.defaults]
+    tree.args.kw_defaults = [x and ast.Constant(None) for x in tree.args.kw_defaults]
     for node in ast.walk(tree):
         if isinstance(node, ast.arg):
             node.annotation = None
@@ -133,26 +139,17 @@ def _parsed(function: Any) -> ast.FunctionDef:
         ):
             raise _refusal(name, f"it assigns `{node.names[0]}`, which lies outside it")
         elif isinstance(node, ast.Import | ast.ImportFrom):
-            homes = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-            for home in homes or [alias.name for alias in node.names]:
-                if not _is_available(home):
-                    raise _refusal(name, f"it imports `{home}`")
+            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            for module in modules or [alias.name for alias in node.names]:
+                if not _is_available(module):
+                    raise _refusal(name, f"it imports `{module}`")
     return tree
 
 
 def _scope_of(function: FunctionType, tree: ast.FunctionDef) -> dict[str, Any]:
     """The values of the outer names that a function reads."""
-
-    def outer(table: symtable.SymbolTable) -> Iterator[str]:
-        yield from (
-            s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()
-        )
-        for child in table.get_children():
-            yield from outer(child)
-
     known = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
-    module = symtable.symtable(ast.unparse(tree), "", "exec")
-    names = sorted(set(outer(module.get_children()[-1])))  # Not what only its defaults read.
+    names = sorted(names_read(ast.unparse(tree)))
     for name in set(names) - known.keys() - vars(builtins).keys():
         raise _refusal(function.__name__, f"`{name}` is not defined")
     return {name: known[name] for name in names if name in known}

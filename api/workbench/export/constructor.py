@@ -14,12 +14,14 @@ from .callees import is_literal
 
 
 class Constructor:
+    """The code for a rule's keywords in an exported class. `settings` replace the defaults."""
+
     def __init__(self, rule: Rule, settings: Mapping[str, Any]) -> None:
         refuse_unknown(settings, rule.settable, rule.name)
         self._rule, self._given = rule, rule.defaults | dict(settings)
         for name, value in self._given.items():
             rule.keywords[name].check_range(value)
-        self.binding = rule.bind(dict.fromkeys(rule.keywords, 1.0) | self._given)
+        self.binding = rule.bind_example(settings)
         forms = dict(zip(rule.keywords, self.binding.form, strict=True))
         self._slots = {name: form for name, form in forms.items() if isinstance(form, Slots)}
         self.fixed = {n: _fixed(form[0]) for n, form in forms.items() if n not in self._slots}
@@ -31,7 +33,7 @@ class Constructor:
                 raise ValueError(f"A constructor cannot have the keyword {name!r}. Rename it.")
 
     def signature(self) -> Iterator[str]:
-        """Keywords with no default come first."""
+        """The constructor's keywords. Those with no default come first."""
         yield from (name for name in self.settable if name not in self._given)
         yield from (f"{n}={_code(self._given[n])}" for n in self.settable if n in self._given)
 
@@ -54,11 +56,8 @@ class Constructor:
         """Lines that check the ranges of `names`."""
         remaining = iter(names)
         for name, slots in self._slots.items():
-            count = 1 if slots.length is None else slots.length - len(slots.absent)
-            members, allowed = (
-                [next(remaining) for _ in range(count)],
-                self._rule.keywords[name].allowed,
-            )
+            members = [next(remaining) for _ in range(slots.count)]
+            allowed = self._rule.keywords[name].allowed
             if allowed and members:
                 below = f" < {allowed.high!r}" * (allowed.high < math.inf)
                 tests = (f"{number(allowed.low).code} <= {x}{below}" for x in members)
@@ -74,7 +73,7 @@ def _code(value: Any) -> str:
 
 
 def _fixed(value: Any) -> str:
-    """An option that is no literal is recorded by its type. Nothing can ask for another."""
+    """The code for an option's value. One that is no literal is recorded by its type."""
     if isinstance(value, str):
         return quoted(value)
     return ascii(value) if is_literal(value) else quoted(f"a {type(value).__name__}")

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import symtable
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,31 +13,30 @@ class Excerpt(NamedTuple):
     definitions: list[str]
 
 
-def names_read(code: str | ast.AST) -> set[str]:
-    nodes = ast.walk(ast.parse(code) if isinstance(code, str) else code)
-    return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+def names_read(code: str) -> set[str]:
+    """The global names that some code reads."""
+    tables, names = [symtable.symtable(code, "", "exec")], set[str]()
+    while tables:
+        tables += (table := tables.pop()).get_children()
+        names |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+    return names
 
 
-def names_defined(statement: ast.AST) -> set[str]:
-    match statement:
-        case ast.FunctionDef() | ast.ClassDef():
-            return {statement.name}
-        case ast.Import() | ast.ImportFrom():
-            return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-        case ast.Name(ctx=ast.Store()):
-            return {statement.id}
-    return set().union(*map(names_defined, ast.iter_child_nodes(statement)))
+def names_defined(code: str) -> set[str]:
+    """The global names that some code defines or imports."""
+    symbols = symtable.symtable(code, "", "exec").get_symbols()
+    return {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
 
 
 def excerpt(source: str, wanted: Iterable[str]) -> Excerpt:
     """The definitions of the wanted names and all that they use, in the source's order."""
-    statements, needed = ast.parse(source).body, set(wanted)
+    code, needed = {s: ast.unparse(s) for s in ast.parse(source).body}, set(wanted)
     kept: list[ast.stmt] = []
-    while fresh := [s for s in statements if s not in kept and names_defined(s) & needed]:
+    while fresh := [s for s in code if s not in kept and names_defined(code[s]) & needed]:
         kept += fresh
-        needed = needed.union(*map(_globals_read, fresh))
+        needed = needed.union(*(names_read(code[s]) for s in fresh))
     result, lines = Excerpt([], []), source.splitlines()
-    for statement in (s for s in statements if s in kept):
+    for statement in (s for s in code if s in kept):
         if isinstance(statement, ast.Import | ast.ImportFrom):
             statement.names = [a for a in statement.names if (a.asname or a.name) in needed]
             result.imports.append(ast.unparse(statement))
@@ -63,10 +63,3 @@ def import_block(imports: Iterable[str]) -> str:
     standard = [x for x in lines if re.split(r"[ .]", x)[1] in sys.stdlib_module_names]
     sections = standard, [line for line in lines if line not in standard]
     return "\n\n".join("\n".join(section) for section in sections if section)
-
-
-def _globals_read(statement: ast.stmt) -> set[str]:
-    nodes = list(ast.walk(statement)) if isinstance(statement, ast.FunctionDef) else []
-    local = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    local |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    return names_read(statement) - local

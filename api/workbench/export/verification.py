@@ -1,4 +1,4 @@
-"""Run a file that was just written, and hold each of its steps against the rule's own."""
+"""Run a file that was just written, and compare each of its steps with the rule's own."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ from symstep.codegen.tasks import View
 from symstep.rules.language import Rule, RuleError, nodes
 from symstep.runtime.backends.torch import pure
 from symstep.runtime.backends.torch.library import seed_of
-from symstep.workbench.settings import stand_ins
+from symstep.workbench.settings import completed, triton_device
 
 from . import dry_run
 from .variants import Variant
@@ -54,14 +54,16 @@ def verify(
     if is_fused and not find_spec("triton"):
         warnings.warn("The exported file was not checked, as Triton is missing.", stacklevel=4)
         return
-    device = _triton_device() if is_fused else "cpu"
-    values = stand_ins(rule) | rule.defaults | dict(settings)
+    device = triton_device() if is_fused else "cpu"
+    values = completed(rule, settings)
     trials = list(_trials(rule, values, settings, variants, device or "cpu"))
     with TemporaryDirectory() as folder, torch.no_grad(), np.errstate(all="ignore"):
         file = Path(folder, "exported.py")
         file.write_text(text, encoding="utf-8")
         runs = (
-            _here(file, title, trials, originals) if device else _interpreted(file, title, trials)
+            _run_here(file, title, trials, originals)
+            if device
+            else _run_in_interpreter(file, title, trials)
         )
         try:
             for trial, history in zip(trials, runs, strict=True):
@@ -72,13 +74,6 @@ def verify(
                 f"{error}. A function passed to `call` goes by its source, so its file must be as "
                 "it was when it was imported."
             ) from None
-
-
-def _triton_device() -> str | None:
-    """Where this process can run kernels. Triton's interpreter cannot be switched on later."""
-    from symstep.runtime.backends.triton.library import INTERPRETING
-
-    return "cpu" if INTERPRETING else "cuda" if torch.cuda.is_available() else None
 
 
 def _trials(
@@ -117,7 +112,7 @@ def _trials(
                 }
 
 
-def _here(
+def _run_here(
     file: Path, title: str, trials: Sequence[Trial], originals: Mapping[str, Any]
 ) -> Iterator[Iterable[Any]]:
     try:
@@ -128,7 +123,7 @@ def _here(
     differing = []
 
     def checked_call(function: Any, w: Tensor, shapes: Any, *args: Any, needed: Any = True) -> Any:
-        """A function that only later steps need is held against its original now."""
+        """A function that only later steps need is compared with its original now."""
         assert call
         if function in by_copy and not needed:
             outcomes = []
@@ -150,7 +145,7 @@ def _here(
             raise _Mismatch(f"its copy of `{name}` gives other results")
 
 
-def _interpreted(file: Path, title: str, trials: Sequence[Trial]) -> Iterator[Iterable[Any]]:
+def _run_in_interpreter(file: Path, title: str, trials: Sequence[Trial]) -> Iterator[Iterable[Any]]:
     torch.save(trials, data_file := file.with_suffix(".pt"))
     command = [sys.executable, "-P", dry_run.__file__, str(file), title, str(data_file)]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
@@ -163,7 +158,7 @@ def _interpreted(file: Path, title: str, trials: Sequence[Trial]) -> Iterator[It
 def _compare(
     rule: Rule, values: Mapping[str, Any], trial: Trial, history: Iterable[Any], floor: float
 ) -> None:
-    """Each step starts from the file's own last one, so roundings do not add up."""
+    """Compare the file's steps with the rule's, each from the file's own last state."""
     binding = rule.bind({**values, **trial["settings"]})
     numbers = pure.with_inputs(binding.numbers, trial["inputs"])
     tasks = [*[STEP] * dry_run.STEPS, *map(View, trial["views"])]

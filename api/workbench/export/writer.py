@@ -1,6 +1,5 @@
 """Write a rule as one file that needs only torch, or only torch and Triton."""
 
-import ast
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -17,6 +16,8 @@ from symstep.codegen.emit.naming import Namespace, identifier
 from symstep.codegen.emit.spelling import quoted
 from symstep.codegen.emit.whole_tensors import RESERVED, parameter_names
 from symstep.rules.language import Rule, Trace
+from symstep.rules.language.rule import require_rule
+from symstep.workbench.settings import read_shapes
 
 from . import excerpts
 from .callees import Callees
@@ -72,25 +73,16 @@ def export(
         dtype: That of the parameters that Triton kernels are for; float32 if not given.
         **settings: The rule's keywords. Numbers become the defaults, and options are fixed.
     """
-    if not isinstance(rule, Rule):
-        raise TypeError(f"`rule` must be a Rule, as `@symstep.rule` makes, got {rule!r}")
+    require_rule(rule)
     require_choice("backend", backend, BACKENDS)
     if dtype is not None and backend == "torch":
         raise ValueError("`dtype` is for the triton back end. A torch file takes any.")
     dtype = str(dtype or "float32").removeprefix("torch.")
     require_choice("dtype", dtype, DTYPES)
-    text = _source(rule, backend, dtype, _checked(shapes), settings)
+    text = _source(rule, backend, dtype, list(dict.fromkeys(read_shapes(shapes, 0))), settings)
     if file is not None:
         Path(file).write_text(text, encoding="utf-8")
     return text
-
-
-def _checked(shapes: Iterable[Any]) -> list[tuple[int, ...]]:
-    shapes = list(shapes)
-    for shape in shapes:
-        if not isinstance(shape, Sequence) or any(type(n) is not int or n < 0 for n in shape):
-            raise ValueError(f"`shapes` is a list of shapes, such as [(4, 8)], but has {shape!r}.")
-    return list(dict.fromkeys(map(tuple, shapes)))
 
 
 def _source(
@@ -102,7 +94,7 @@ def _source(
         libraries[:0] = [files(__package__) / "launcher.py"]
         libraries += [files("symstep.runtime.backends.triton") / "library.py"]
     sources = [library.read_text(encoding="utf-8") for library in libraries] + [_IMPORTS]
-    taken = {*RESERVED, *_OWN_NAMES}.union(*(excerpts.names_defined(ast.parse(s)) for s in sources))
+    taken = {*RESERVED, *_OWN_NAMES}.union(*map(excerpts.names_defined, sources))
     namespace, callees = Namespace(taken), Callees(taken)
     stem = identifier(rule.name)
 
@@ -117,7 +109,7 @@ def _source(
     title = namespace.claim("".join(word[0].upper() + word[1:] for word in stem.split("_")))
     code = _template().render(
         title=title,
-        summary=_inert((rule.__doc__ or f"The rule {rule.name}.").partition("\n")[0]),
+        summary=_escaped((rule.__doc__ or f"The rule {rule.name}.").partition("\n")[0]),
         function=namespace.claim(f"{stem}_step"),
         names=names,
         step=None if is_fused else equations.step(),
@@ -166,9 +158,9 @@ def _support(sources: Sequence[str], code: str) -> tuple[list[str], list[str]]:
 
 
 def _heading(rule: Rule, trace: Trace, title: str, is_fused: bool, dtype: str) -> str:
-    about = "\n".join(map(_inert, (rule.__doc__ or "").splitlines())).strip()
+    about = "\n".join(map(_escaped, (rule.__doc__ or "").splitlines())).strip()
     equations = (
-        textwrap.fill(_inert(line), 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        textwrap.fill(_escaped(line), 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
         for line in trace.describe()
     )
     conditions = [f"{q} {'!=' if answer else '=='} 0" for q, answer in trace.answers.items()]
@@ -181,16 +173,16 @@ def _heading(rule: Rule, trace: Trace, title: str, is_fused: bool, dtype: str) -
         else "16-bit parameters are stepped in float32 and rounded to the nearest."
     )
     paragraphs = [
-        f"{title}: the rule {_inert(rule.name)}, as a torch optimizer.",
+        f"{title}: the rule {_escaped(rule.name)}, as a torch optimizer.",
         about,
-        textwrap.fill(f"With the weight w, its gradient g and the step t{_inert(case)}:", 100),
+        textwrap.fill(f"With the weight w, its gradient g and the step t{_escaped(case)}:", 100),
         "\n".join(equations),
         textwrap.fill(f"Written by symstep. {notes}", 100),
     ]
     return '"""' + "\n\n".join(filter(None, paragraphs)) + '\n"""'
 
 
-def _inert(text: str) -> str:
+def _escaped(text: str) -> str:
     """Make a line of a user's text safe inside a docstring."""
     escaped = "".join(c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
     return re.sub(r'"(?="|$)', r'\\"', escaped)

@@ -207,7 +207,3 @@ class Substituting(Edit):
             if is_root:
                 return as_expression(new(part.base)) ** part.exp.p
             return as_expression(new(*part.args))
-
-
-def is_sympy_function(function: Any) -> bool:
-    return function is sympy.sqrt or isinstance(function, type)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sympy import Basic, Expr, Symbol
+from sympy import Basic, Expr, Symbol, sqrt
 
 from symstep.rules.language.errors import (
     Location,
@@ -23,15 +23,7 @@ from symstep.rules.language.tracing.outer_values import captured
 from symstep.rules.language.tracing.state import State
 from symstep.rules.language.variants import Traceable
 
-from .edits import (
-    Edit,
-    Replacing,
-    Substituting,
-    is_function,
-    is_sympy_function,
-    named_values,
-    names_in,
-)
+from .edits import Edit, Replacing, Substituting, is_function, named_values, names_in
 
 Parts = tuple[str, Any, list[Keyword], Location, str]
 """The arguments of `Rule.from_function`."""
@@ -124,7 +116,7 @@ def substituted(base: Traceable, name: str | None, pairs: Mapping[Any, Any]) -> 
 
 def _refusal(base: Traceable, old: Any, new: Any) -> str | None:
     if is_function(old):
-        if not is_sympy_function(old):
+        if old is not sqrt and not isinstance(old, type):
             return f"`{getattr(old, '__name__', old)}` is not SymPy's. Give a call: `norm(w)`."
         return None if is_function(new) else f"`{old.__name__}` needs a function in its place."
     if not isinstance(old, Basic):

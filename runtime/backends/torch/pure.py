@@ -18,7 +18,7 @@ from symstep.codegen.program import Program
 from symstep.codegen.signature import KernelSignature
 from symstep.codegen.tasks import Step, Task
 from symstep.rules.language import RuleError, Trace
-from symstep.rules.language.keywords import Input, Keyword
+from symstep.rules.language.keywords import Input, read_number
 
 from . import derivatives, library
 from .call_trials import first_misfit
@@ -98,8 +98,7 @@ class Result(NamedTuple):
 def with_inputs(numbers: Sequence[Any], inputs: Mapping[str, Any]) -> list[Any]:
     """Put in what a step was given. An input that a view cannot read may be absent."""
     return [
-        Keyword(x.name).read_number(inputs.get(x.name, 0.0)) if isinstance(x, Input) else x
-        for x in numbers
+        read_number(x.name, inputs.get(x.name, 0.0)) if isinstance(x, Input) else x for x in numbers
     ]
 
 

@@ -1,4 +1,4 @@
-"""Find the rule that a command names, and the settings given for it."""
+"""The arguments that commands share: a rule, its settings and shapes."""
 
 import argparse
 import ast
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from symstep.rules import CATALOGUE
 from symstep.rules.language import Rule, RuleError
-from symstep.rules.language.errors import raised_at, suggestion
+from symstep.rules.language.errors import raised_at, suggestion_or_list
 
 Found = TypeVar("Found")
 
@@ -33,6 +33,11 @@ def add_settings_argument(command: argparse.ArgumentParser) -> None:
         default=[],
         help="a keyword of the rule, such as momentum=0.9; may be repeated",
     )
+
+
+def add_shapes_argument(command: argparse.ArgumentParser, about: str) -> None:
+    about += "; may be repeated"
+    command.add_argument("--shape", dest="shapes", type=int, nargs="*", action="append", help=about)
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -67,8 +72,7 @@ def find_function(reference: str) -> Callable[..., Any]:
 
 def _pick(name: str, known: Mapping[str, Found], lack: str) -> Found:
     if name not in known:
-        advice = suggestion(name, known) or f" It has: {', '.join(known) or 'none'}."
-        raise ValueError(f"{lack} {name!r}.{advice}")
+        raise ValueError(f"{lack} {name!r}.{suggestion_or_list(name, known)}")
     return known[name]
 
 
