@@ -8,9 +8,9 @@ those libraries' signatures. torch is imported only when a name that needs it is
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import symstep.rules.language as language  # In this form, pyright follows its `__all__`.
 from symstep import rules
 from symstep.codegen.compiler import generate
-from symstep.rules import language
 from symstep.rules.language import *  # noqa: F403  Its `__all__` is the one list of the language.
 
 if TYPE_CHECKING:
