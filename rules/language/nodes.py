@@ -18,7 +18,10 @@ from .errors import RuleError
 
 
 class Builtin(Function):
-    """A function that the language adds. It prints as its name in lower case."""
+    """A function that the language adds. It prints as its name in lower case.
+
+    One that acts on each element gives its formula in `_eval_expand_func`, for `symstep.check`.
+    """
 
     is_commutative = True
     is_number = False

@@ -7,6 +7,7 @@ import sympy
 import torch
 from support import assert_same, clones, give_gradients, parameters, params_of, snapshot
 from sympy import log, sqrt
+from sympy.codegen.cfunctions import fma
 
 import symstep
 from symstep import norm, rules, where
@@ -17,6 +18,7 @@ from symstep.runtime.backends.numba import launcher
 from symstep.runtime.backends.torch import pure
 from symstep.runtime.modes import live
 from symstep.runtime.modes.debug import NonFiniteError, require_finite_step
+from symstep.workbench.check import exact
 
 
 @symstep.rule
@@ -254,3 +256,7 @@ def test_a_keyword_with_no_default_is_given_a_value_in_its_range():
 
     assert symstep.check(decaying, backends=["torch"])
     assert "class Decaying" in symstep.export(decaying)
+
+
+def test_a_function_that_mpmath_lacks_is_evaluated_by_its_formula():
+    assert exact._named(fma, 3)(2, 3, 4) == 10

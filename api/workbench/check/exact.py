@@ -201,8 +201,10 @@ def _call(e: nodes.Call, *operands: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _named(function: Any, count: int) -> Callable[..., Any]:
-    symbols = sympy.symbols(f"x:{count}")
-    return sympy.lambdify(symbols, function(*symbols), "mpmath")
+    """A function by mpmath's of the same name, or else by the formula that SymPy expands it to."""
+    applied = function(*(symbols := sympy.symbols(f"x:{count}")))
+    formula = applied if hasattr(mpmath, function.__name__) else sympy.expand_func(applied)
+    return sympy.lambdify(symbols, formula, "mpmath")
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
