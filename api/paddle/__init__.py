@@ -1,19 +1,18 @@
 """Paddle's `fluid.optimizer`, over torch parameters."""
 
-from .average import ModelAverage
-from .optimizers import (
-    SGD,
-    Adadelta,
-    Adagrad,
-    Adam,
-    Adamax,
-    DecayedAdagrad,
-    Ftrl,
-    LarsMomentum,
-    Momentum,
-    RMSProp,
-)
-from .regularizers import L1Decay, L2Decay
+from .average import ModelAverage as ModelAverage
+from .optimizers import SGD as SGD
+from .optimizers import Adadelta as Adadelta
+from .optimizers import Adagrad as Adagrad
+from .optimizers import Adam as Adam
+from .optimizers import Adamax as Adamax
+from .optimizers import DecayedAdagrad as DecayedAdagrad
+from .optimizers import Ftrl as Ftrl
+from .optimizers import LarsMomentum as LarsMomentum
+from .optimizers import Momentum as Momentum
+from .optimizers import RMSProp as RMSProp
+from .regularizers import L1Decay as L1Decay
+from .regularizers import L2Decay as L2Decay
 
 SGDOptimizer = SGD
 MomentumOptimizer = Momentum
@@ -28,30 +27,4 @@ FtrlOptimizer = Ftrl
 L1DecayRegularizer = L1Decay
 L2DecayRegularizer = L2Decay
 
-__all__ = [
-    "SGD",
-    "Adadelta",
-    "AdadeltaOptimizer",
-    "Adagrad",
-    "AdagradOptimizer",
-    "Adam",
-    "AdamOptimizer",
-    "Adamax",
-    "AdamaxOptimizer",
-    "DecayedAdagrad",
-    "DecayedAdagradOptimizer",
-    "Ftrl",
-    "FtrlOptimizer",
-    "L1Decay",
-    "L1DecayRegularizer",
-    "L2Decay",
-    "L2DecayRegularizer",
-    "LarsMomentum",
-    "LarsMomentumOptimizer",
-    "ModelAverage",
-    "Momentum",
-    "MomentumOptimizer",
-    "RMSProp",
-    "RMSPropOptimizer",
-    "SGDOptimizer",
-]
+__all__ = [name for name, value in globals().items() if isinstance(value, type)]

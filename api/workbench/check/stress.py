@@ -1,7 +1,8 @@
 """Run a rule on the inputs that break optimizers, and name the line that fails first."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -120,16 +121,15 @@ def check(
     models = _models(rule, values, shapes)
     has_rate = isinstance(values.get("lr"), int | float) and not rule.keywords["lr"].is_option
     cases = [case for case in CASES if has_rate or not case.has_zero_lr]
-    findings = []
+    findings: list[Finding] = []
     for case in cases:
         for model in models:
-            alike: dict[tuple[Any, ...], dict[str, _Failure]] = {}
-            for backend in chosen:
-                if failure := _run(rule, values, case, model, backend):
-                    alike.setdefault(failure[:3], {})[backend] = failure
-            for failures in alike.values():
-                step, *what = next(iter(failures.values()))
-                findings.append(Finding(case.name, step, model, tuple(failures), *what))  # type: ignore[arg-type]
+            alike: dict[tuple[Any, ...], Finding] = {}
+            for backend in dict.fromkeys(chosen):
+                if found := _run(rule, values, case, model, backend):
+                    first = alike.get(key := (found.step, found.location, found.equation), found)
+                    alike[key] = replace(first, backends=(*first.backends, backend))
+            findings += alike.values()
             if alike:  # Other shapes would mostly say the same again.
                 break
     return Report(rule.name, tuple(case.name for case in cases), chosen, tuple(findings))
@@ -155,17 +155,10 @@ def _models(rule: Rule, values: dict[str, Any], shapes: Any) -> list[tuple[Shape
     raise errors[1] if errors else ValueError("`shapes` is empty.")
 
 
-class _Failure(NamedTuple):
-    step: int
-    location: Location | None
-    equation: str
-    problem: str
-
-
 @torch.no_grad()
 def _run(
-    rule: Rule, values: dict[str, Any], case: Case, model: Sequence[Shape], backend: str
-) -> _Failure | None:
+    rule: Rule, values: dict[str, Any], case: Case, model: tuple[Shape, ...], backend: str
+) -> Finding | None:
     """The first failure in a case. Each exact step starts from the same state as the real one."""
     generator = torch.Generator().manual_seed(0)
     device = (backend == "triton" and triton_device()) or "cpu"
@@ -184,11 +177,11 @@ def _run(
         for param in params:
             param.grad = random(param.shape, case.gradients)
         jobs = [_copied(job) for job in live.jobs_of(optimizer, inputs).values()]
-        trace = jobs[0].trace
+        trace, finding = jobs[0].trace, partial(Finding, case.name, step, model, ())
         try:
             if fault := debug.first_fault(optimizer, inputs):
                 location, equation = fault.location or trace.location, fault.equation or rule.name
-                return _Failure(step, location, equation, fault.problem)
+                return finding(location, equation, fault.problem)
             exact = accuracy.ExactStep(jobs)
             optimizer.step(**inputs)
         except RuntimeError as error:  # As from a decomposition that is given a singular matrix.
@@ -196,9 +189,9 @@ def _run(
             if not trace.atoms(nodes.Call):
                 raise
             place = debug.line_of(trace, (calls or trace.assignments)[0].symbol.name)
-            return _Failure(step, *place, f"calls a function that fails: {str(error).rstrip('.')}")
+            return finding(*place, f"calls a function that fails: {str(error).rstrip('.')}")
         if wrong := exact.inaccuracy_in([(param, optimizer.state[param]) for param in params]):
-            return _Failure(step, *debug.line_of(trace, wrong.equation), _described(wrong))
+            return finding(*debug.line_of(trace, wrong.equation), _described(wrong))
     return None
 
 
