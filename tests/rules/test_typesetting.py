@@ -149,7 +149,7 @@ def test_show_needs_no_torch():
 CATALOGUE_PAGE = """\
 # The catalogue
 
-This page is generated from the rules: `pytest tests/rules/test_typesetting.py --accept` rewrites it.
+This page comes from the rules: `pytest tests/rules/test_typesetting.py --accept` rewrites it.
 
 Each rule is in `symstep.rules`. It is shown at its default settings, for a 256 by 512 matrix;
 `symstep show NAME --set KEY=VALUE` gives the other variants. State starts at zero unless a start
