@@ -1,37 +1,14 @@
-"""A scheduled step: its stages, its state, and the layout of the tables that its kernels read."""
+"""A compiled step: its stages in order, and its state."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from symstep.codegen.ir import STATE
-
 from .formats.encodings import RESIDUAL_KEY, Encoding, Part
-from .ir import (
-    ARRAYS,
-    GRADIENT,
-    QUANT_BLOCK,
-    ROWS,
-    WEIGHT,
-    Domain,
-    DType,
-    Fold,
-    Node,
-    Ref,
-    Scope,
-    Space,
-)
-from .tiling import FLAT, Tiling
-
-TABLES = {
-    "tensors": DType.I64,
-    "inputs": DType.F64,
-    "slots": DType.F64,
-    "blocks": DType.I64,
-    "partials": DType.F64,
-}
-"""The arguments of every kernel."""
+from .ir import ARRAYS, QUANT_BLOCK, Domain, DType, Fold, Node, Ref, Scope, Space
+from .tables import Columns
+from .tiling import Tiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +36,8 @@ class Stage:
 
 
 class Transfer(NamedTuple):
+    """One reduction that an exchange finishes."""
+
     key: str
     fold: Fold
     ref: Ref
@@ -69,7 +48,7 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """Combine a value over a tensor's shards or over the model, and hand the result back."""
+    """A wait between kernels, in which values are combined over shards or over the model."""
 
     transfers: tuple[Transfer, ...]
 
@@ -98,20 +77,9 @@ def _parts(key: str, encoding: Encoding | None) -> tuple[Part, ...]:
     return encoding.parts(key) if encoding else (Part(Ref(Space.SCALAR, key), DType.F64),)
 
 
-class TilingColumns(NamedTuple):
-    """Where the tensor table keeps a tiling's sizes, and a tensor's range of its blocks."""
-
-    sizes: range
-    first_block: int
-    end_block: int
-
-
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Everything that a back end and the runtime need to know about one variant of a rule.
-
-    A row of the tensor table holds `addresses`, then `tiling_columns`, then `part_columns`.
-    """
+    """Everything that a back end and the runtime need to know about one variant of a rule."""
 
     name: str
     equations: tuple[str, ...]
@@ -157,45 +125,9 @@ class Program:
         return f"each step needs `{inputs[0]}`" if inputs else self.why_not_in_parts
 
     @cached_property
-    def addresses(self) -> list[Ref]:
-        rows = [ROWS] if any(stage.tiling and stage.tiling.rows for stage in self.kernels) else []
-        return [WEIGHT, GRADIENT, *rows, *self.refs(*STATE, Space.SCRATCH)]
-
-    @cached_property
-    def tiling_columns(self) -> dict[Tiling, TilingColumns]:
-        """In the order of their blocks. The flat tiling's come first, so they count from zero."""
-        tilings = dict.fromkeys(stage.tiling for stage in self.kernels if stage.tiling)
-        columns, at = {}, len(self.addresses)
-        for tiling in sorted(tilings, key=lambda tiling: tiling != FLAT):
-            sizes = range(at, at + len(tiling.dims))
-            columns[tiling], at = TilingColumns(sizes, sizes.stop, sizes.stop + 1), sizes.stop + 2
-        return columns
-
-    @cached_property
-    def part_columns(self) -> dict[Ref, int]:
-        """For each scratch that is still to be folded, where the number of its parts is."""
-        start = len(self.addresses) + sum(len(tiling.dims) + 2 for tiling in self.tiling_columns)
-        unfolded = (ref for ref in self.refs(Space.SCRATCH) if ref.fold)
-        return {ref: column for column, ref in enumerate(unfolded, start)}
-
-    @property
-    def row_width(self) -> int:
-        tilings = sum(len(tiling.dims) + 2 for tiling in self.tiling_columns)
-        return len(self.addresses) + tilings + len(self.part_columns)
-
-    @cached_property
-    def inputs(self) -> list[Ref]:
-        """The columns of the input table."""
-        hyperparameters = [Ref(Space.HYPERPARAMETER, name) for name in self.hyperparameters]
-        return hyperparameters + self.refs(Space.FACT)
-
-    @cached_property
-    def slots(self) -> list[Ref]:
-        return self.refs(Space.SLOT)
-
-    @cached_property
-    def partials(self) -> list[Ref]:
-        return self.refs(Space.PARTIAL)
+    def columns(self) -> Columns:
+        tilings = (stage.tiling for stage in self.kernels if stage.tiling)
+        return Columns(self.refs(*Space), tilings, self.hyperparameters)
 
     @cached_property
     def writers(self) -> dict[Ref, Stage]:
@@ -212,17 +144,9 @@ class Program:
             and (ref.space is not Space.SCRATCH or ref.domain == stage.domain)
         )
 
-    def column(self, ref: Ref) -> int:
-        """The column of a place in whichever table holds it, or holds its address."""
-        return self._columns[ref]
-
-    def refs(self, *kinds: Space) -> list[Ref]:
-        return list(dict.fromkeys(ref for _, ref, _ in self._accesses() if ref.space in kinds))
-
-    @cached_property
-    def _columns(self) -> dict[Ref, int]:
-        tables = self.addresses, self.inputs, self.slots, self.partials
-        return {ref: n for table in tables for n, ref in enumerate(table)}
+    def refs(self, *spaces: Space) -> list[Ref]:
+        """What the kernels read or write in these spaces, in the order of first use."""
+        return list(dict.fromkeys(ref for _, ref, _ in self._accesses() if ref.space in spaces))
 
     def _accesses(self) -> Iterator[tuple[Stage, Ref, Node]]:
         for stage in self.kernels:

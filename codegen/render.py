@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import jinja2
 
-from symstep.codegen.backends import DIALECTS
-from symstep.codegen.ir import GRADIENT, QUANT_BLOCK, ROWS, WEIGHT, Fold, Scope
-from symstep.codegen.program import TABLES, Exchange, Program
-
+from .backends import DIALECTS
 from .emit.listing import Listing, list_stage
 from .emit.naming import identifier
+from .ir import GRADIENT, QUANT_BLOCK, ROWS, WEIGHT, Fold, Scope
+from .launch_config import DEFAULT_CONFIGS, LaunchConfig
+from .program import Exchange, Program
+from .tables import TABLES
 
 _FOLD_HELPERS = ("partial", "finish", "along", "parts")
 _NOUNS = {
@@ -29,8 +30,9 @@ class Source(NamedTuple):
     """The function for each of `Program.kernels`."""
 
 
-def render(program: Program, backend: str) -> Source:
-    dialect = DIALECTS[backend]
+def render(program: Program, backend: str, config: LaunchConfig | None = None) -> Source:
+    """A module with a function for each kernel, for the back end's default sizes or these."""
+    dialect, config = DIALECTS[backend], config or DEFAULT_CONFIGS[backend]
     template, words = _template(backend)
     prefix = identifier(program.name)
     kernels = [
@@ -42,18 +44,18 @@ def render(program: Program, backend: str) -> Source:
     for stage in program.stages:
         if isinstance(stage, Exchange):
             stages.append(stage)
-        else:
-            spelling = dialect.for_stage(stage, program) if dialect.for_stage else dialect
-            spelling = (
-                DIALECTS["torch"] if stage.scope is Scope.MATRIX and backend != "ir" else spelling
-            )
-            stages.append(list_stage(program, stage, next(names), spelling, reserved))
+            continue
+        spelling = dialect.for_stage(stage, program) if dialect.for_stage else dialect
+        if stage.scope is Scope.MATRIX and backend != "ir":
+            spelling = DIALECTS["torch"]
+        stages.append(list_stage(program, stage, next(names), spelling, config, reserved))
     text = template.render(
         program=program,
         stages=stages,
         listings=[stage for stage in stages if isinstance(stage, Listing)],
         tables=", ".join(TABLES),
-        block=dialect.block,
+        columns=program.columns,
+        block=config.block,
     )
     return Source(text, kernels)
 

@@ -12,13 +12,16 @@ Axes = tuple[int, ...]
 
 
 class Tiling(NamedTuple):
+    """A tensor's axes, merged into the dimensions that a stage loops over."""
+
     dims: tuple[Axes | None, ...]
     """The parameter's axes that each dimension merges, outermost first. None is all the others."""
     classes: tuple[int, ...]
+    """The `size_class` of each dimension."""
     rows: Rows | None = None
     """If set, the first dimension runs over a sparse gradient's rows."""
     has_quant_blocks: bool = False
-    """If set, it has rows and columns, and the stage works on groups of columns."""
+    """If set, it has two dimensions, and the stage works on quantisation blocks of each row."""
 
     def sizes(self, shape: tuple[int, ...]) -> list[int]:
         others = shape[len(self.dims) - 1 :]
@@ -26,8 +29,6 @@ class Tiling(NamedTuple):
 
     def tile(self, widest: int, most: int) -> tuple[int, ...]:
         """A tile's extent along each dimension, with at most `most` elements in all."""
-        if self == FLAT:
-            return (most,)
         extents: list[int] = []
         for dim, size in reversed(list(enumerate(self.classes))):
             wanted = size if dim and size < LARGE else widest
@@ -36,7 +37,7 @@ class Tiling(NamedTuple):
 
     @property
     def keeps_rows_whole(self) -> bool:
-        """Whether a stage on this tiling could also work on groups along each row."""
+        """Whether a stage on this tiling could also work on quantisation blocks along each row."""
         return len(self.dims) == 1 or (len(self.dims) == 2 and self.dims[0] == (0,))
 
     def span(self, domain: Domain) -> list[int]:
@@ -47,9 +48,14 @@ class Tiling(NamedTuple):
             if domain.scope is Scope.ELEMENT or set(axes or ()) <= set(domain.extent)
         ]
 
+    def folded(self, domain: Domain) -> tuple[int, ...]:
+        """The dimensions that a reduction to such an array runs along."""
+        return tuple(dim for dim in range(len(self.dims)) if dim not in self.span(domain))
+
 
 FLAT = Tiling((None,), (LARGE,))
 """Every element in memory order, whatever the shape."""
+_QUANTISED_ROWS = Tiling(((0,), None), (LARGE, LARGE), has_quant_blocks=True)
 
 
 def tiling_for(
@@ -64,11 +70,7 @@ def tiling_for(
     if signature.rows:
         dims = [signature.order[: signature.sparse_dims], signature.order[signature.sparse_dims :]]
     elif domain.scope is Scope.ELEMENT and not coarser:
-        return (
-            Tiling(((0,), None), (LARGE, LARGE), has_quant_blocks=True)
-            if has_quant_blocks
-            else FLAT
-        )
+        return _QUANTISED_ROWS if has_quant_blocks else FLAT
     else:
         axes = [axis for axis in axes if domain.scope is Scope.ELEMENT or axis in domain.extent]
         coarser += [(0,)] * has_quant_blocks

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from symstep.codegen.compiler import require_choice
+from symstep.codegen.launch_config import LaunchConfig
 
 BACKENDS = ("auto", "triton", "numba", "torch")
 
 
 class Options(NamedTuple):
-    backend: str = "auto"
+    backend: str | LaunchConfig = "auto"
     flatten: bool = False
     in_backward: bool = False
     offload: bool = False
@@ -16,8 +17,11 @@ class Options(NamedTuple):
     debug: bool = False
 
     def check(self) -> None:
-        for name, value in self._asdict().items():
-            require_choice(name, value, BACKENDS if name == "backend" else (False, True))
+        switches = self._asdict()
+        backend = switches.pop("backend")
+        require_choice("backend", getattr(backend, "backend", backend), BACKENDS)
+        for name, value in switches.items():
+            require_choice(name, value, (False, True))
         if self.debug and self.in_backward:
             raise ValueError(
                 "debug=True looks at a whole step, and in_backward=True takes it in parts."

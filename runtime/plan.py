@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.analysis import model_wide
-from symstep.codegen.backends import DIALECTS
 from symstep.codegen.compiler import compile_program
 from symstep.codegen.ir import STATE, WEIGHT, Scope
+from symstep.codegen.launch_config import LaunchConfig
 from symstep.codegen.tasks import Probe, Start, Step, Task
 from symstep.rules.language import Rule, RuleError, Trace
 
@@ -26,7 +26,7 @@ from .launch.gradients import DenseGradients, Finder, Gradients, NoGradients
 from .launch.hyperparameters import Settings, with_inputs
 from .launch.order import interleave
 from .launch.workspace import share_memory
-from .params import flat
+from .params import facts, flat
 from .params.bind import BoundParam
 from .params.validity import Snapshot
 from .state.allocate import ParamState, local_state
@@ -43,7 +43,7 @@ class LaunchPlan:
         groups: Sequence[Group],
         rules: Mapping[str, Rule],
         bound_params: Sequence[BoundParam],
-        backend: str,
+        backend: str | LaunchConfig,
         task: Task,
         needs_gradients: bool,
         probes_of: Callable[[Trace], tuple[Probe, ...]],
@@ -54,7 +54,7 @@ class LaunchPlan:
         share_memory(
             [(batch.workspace, batch.bound_params[0].local.device) for batch in self.batches]
         )
-        self._launchers = [choice.launcher_for(b.dialect.name)(b) for b in self.batches]
+        self._launchers = [choice.launcher_for(b.config.backend)(b) for b in self.batches]
         self._gradients = list(map(self._gradients_for, self.batches))
         matrices = {
             b: MatrixLauncher(b) for b in self.batches if b.bound_params[0].trace.uses_matrices
@@ -144,7 +144,7 @@ class LaunchPlan:
 
     def _launch(self) -> None:
         for batch in self.batches:
-            batch.publish()
+            batch.upload()
         for batch, gradients in zip(self.batches, self._gradients, strict=True):
             # Raw writes are invisible to autograd, which must refuse a stale backward pass.
             if WEIGHT in batch.program.writers:
@@ -184,28 +184,28 @@ class LaunchPlan:
 def _batches(
     groups: Sequence[Group],
     bound_params: Sequence[BoundParam],
-    backend: str,
+    backend: str | LaunchConfig,
     task: Task,
     probes_of: Callable[[Trace], tuple[Probe, ...]],
 ) -> Iterator[KernelBatch]:
     owed = model_wide.contributions({bound.trace: bound.program for bound in bound_params})
     alike: dict[tuple[Any, ...], list[BoundParam]] = {}
     for bound in bound_params:
-        name, signature = choice.choose(backend, bound.local.device), bound.signature
+        config, signature = choice.choose(backend, bound.local.device), bound.signature
         if signature.sparse_dims and isinstance(task, Step):
             signature = sparse.choose_rows(
                 bound,
                 groups[bound.group]["lazy"],
                 owed[bound.trace],
                 probes_of(bound.trace),
-                name,
+                config.backend,
             )
         # torch indexes a tensor logically, whatever its layout.
-        if name == "torch" and not signature.sharded:
+        if config.backend == "torch" and not signature.sharded:
             signature = replace(signature, permuted_dims=0)
-        key = bound.trace, signature, bound.local.device, bound.adapter.kind, name
+        key = bound.trace, signature, bound.local.device, bound.adapter.kind, config
         alike.setdefault(key, []).append(bound)
-    for (trace, signature, _, _, name), found in alike.items():
+    for (trace, signature, _, _, config), found in alike.items():
         own = task
         if isinstance(task, Step):
             own = replace(task, contributions=owed[trace], probes=probes_of(trace))
@@ -215,7 +215,9 @@ def _batches(
             most = LARGEST_MATRIX_BATCH["cpu" if found[0].local.is_cpu else "other"]
             size = max(1, most // max(1, prod(found[0].adapter.shape)))
         for start in range(0, len(found), size):
-            yield KernelBatch(program, found[start : start + size], groups, DIALECTS[name])
+            batch = KernelBatch(program, found[start : start + size], config)
+            facts.fill(batch, groups)
+            yield batch
 
 
 def _unset_flags(batch: KernelBatch) -> Iterator[tuple[KernelBatch, int, Tensor]]:

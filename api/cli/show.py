@@ -6,6 +6,7 @@ from typing import Any
 
 from symstep.codegen.compiler import program_of
 from symstep.codegen.formats.floats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
+from symstep.codegen.launch_config import DEFAULT_CONFIGS
 from symstep.codegen.program import Program
 from symstep.codegen.render import render
 from symstep.rules import CATALOGUE
@@ -75,9 +76,10 @@ def _show(options: argparse.Namespace) -> None:
 def _assembly(program: Program, arch: str) -> str:
     os.environ.pop("TRITON_INTERPRET", None)
     try:
-        from symstep.runtime.backends.triton.compiler import compile_program, target_named
+        from symstep.runtime.backends.triton.compiler import compile_kernels, target_named
     except ModuleNotFoundError:
         raise ValueError("--as ptx needs Triton, which is available on Linux.") from None
     target = target_named(arch)
     form = "ptx" if target.backend == "cuda" else "amdgcn"
-    return "\n".join(kernel.asm[form] for kernel in compile_program(program, target) if kernel)
+    kernels = compile_kernels(program, DEFAULT_CONFIGS["triton"], target)
+    return "\n".join(kernel.asm[form] for kernel in kernels if kernel)

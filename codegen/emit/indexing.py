@@ -1,27 +1,28 @@
 """The index arithmetic of a tiled stage, spelled once for Triton and Numba.
 
 Along dimension `d`, `n{d}` is the tensor's size, `tile{d}` the tile's number, `start{d}` its first
-index and `i{d}` the current one, whose group of columns is `group`.
+index and `i{d}` the current one, whose quantisation block is number `group` of its row.
 Every array is dense over the dimensions that it varies along.
 """
 
 from collections.abc import Iterable
 
 from symstep.codegen.ir import GRADIENT, QUANT_BLOCK, Ref, Scope, Space
+from symstep.codegen.launch_config import LaunchConfig
 from symstep.codegen.program import Stage
 from symstep.codegen.signature import Rows
-
-from .dialect import Dialect
 
 _SHORTEST_VECTOR = 8
 
 
 class Tiles:
-    def __init__(self, stage: Stage, dialect: Dialect) -> None:
+    """The source text of a tiled stage's offsets, strides and masks."""
+
+    def __init__(self, stage: Stage, config: LaunchConfig) -> None:
         assert stage.tiling is not None
         self._stage, self._tiling = stage, stage.tiling
         self.dims = range(len(stage.tiling.dims))
-        self.extents = dialect.tile(stage.tiling)
+        self.extents = config.tile(stage.tiling)
         self.rows = stage.tiling.rows
         classes = stage.tiling.classes
         is_innermost_long = classes[-1] >= _SHORTEST_VECTOR
@@ -41,14 +42,14 @@ class Tiles:
     @property
     def strip(self) -> int:
         """How many of a tile's rows to take at once, where they are not aligned."""
-        reduces = any(p.space is Space.PARTIAL or self.folded(p) for p in self._stage.writes)
+        reduces = any(x.space is Space.PARTIAL or self.folded(x) for x in self._stage.writes)
         return self.extents[0] if reduces else max(1, self.extents[0] // 4)
 
     def span(self, ref: Ref) -> list[int]:
         return self._tiling.span(ref.domain) if ref.space is Space.SCRATCH else list(self.dims)
 
     def folded(self, ref: Ref) -> list[int]:
-        """The dimensions that a write to this place reduces."""
+        """The dimensions that a write to this reference reduces."""
         return [d for d in self.dims if d not in self.span(ref)]
 
     def count(self, dim: int) -> str:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from symstep.codegen.ir import ARRAYS, DType, MatrixOp, Node, Op, Ref, Scope, Space, reachable
-from symstep.codegen.program import Program, Stage, TilingColumns
+from symstep.codegen.launch_config import LaunchConfig
+from symstep.codegen.program import Program, Stage
+from symstep.codegen.tables import TilingColumns
 from symstep.codegen.tiling import FLAT
 
 from .dialect import Dialect
@@ -104,11 +106,16 @@ class Listing:
 
 
 def list_stage(
-    program: Program, stage: Stage, name: str, dialect: Dialect, reserved: Iterable[str]
+    program: Program,
+    stage: Stage,
+    name: str,
+    dialect: Dialect,
+    config: LaunchConfig,
+    reserved: Iterable[str],
 ) -> Listing:
-    tiles = Tiles(stage, dialect) if stage.tiling not in (None, FLAT) else None
+    tiles = Tiles(stage, config) if stage.tiling not in (None, FLAT) else None
     walk = _Walk(program, stage, dialect, [*reserved, *(tiles.variables if tiles else ())])
-    columns = program.tiling_columns[stage.tiling] if stage.tiling else None
+    columns = program.columns.tilings[stage.tiling] if stage.tiling else None
     return Listing(name, stage, columns, tiles, *walk.run())
 
 
@@ -140,7 +147,7 @@ class _Walk:
             text, _ = self._spelled[node] = self._spell(node)
             stands_alone = node in self._program.names or node in handed_on or uses[node] > 1
             if node.op is not Op.CONSTANT and (
-                stands_alone or len(text) > _LONGEST_INLINE or not self._dialect.block
+                stands_alone or len(text) > _LONGEST_INLINE or not self._dialect.inlines
             ):
                 lines.append(Line(self._bind(node), text, node, self._predicate(node), []))
         _note_last_uses(lines, stage)
@@ -158,7 +165,7 @@ class _Walk:
 
     def _access(self, text: str, ref: Ref, node: Node, predicated: Node | Ref) -> Access:
         program = self._program
-        if ref in program.addresses and ref not in self._addresses:
+        if ref in program.columns.addresses and ref not in self._addresses:
             stem = ref.name or ref.space[0]
             if ref.space is Space.SCRATCH:
                 stem = f"{suggest(node, program.names)}_{ref.fold or 'scratch'}"
@@ -167,12 +174,12 @@ class _Walk:
         return Access(
             text,
             ref,
-            program.column(ref),
+            program.columns.of(ref),
             self._dialect.dtype.format(node.dtype),
             self._addresses.get(ref, ""),
             node,
             self._predicate(predicated),
-            program.tiling_columns[tiling] if tiling else None,
+            program.columns.tilings[tiling] if tiling else None,
         )
 
     def _text(self, node: Node, binding: int = 0) -> str:

@@ -31,6 +31,8 @@ class Key(NamedTuple):
     """A digest of the code that the source imports."""
     tools: str
     target: str
+    config: str = ""
+    """The launch settings. The source alone does not show the number of warps."""
 
     @property
     def name(self) -> str:

@@ -7,12 +7,14 @@ from typing import Protocol
 
 import torch
 
+from symstep.codegen.launch_config import DEFAULT_CONFIGS, LaunchConfig
+from symstep.runtime import cuda
 from symstep.runtime.launch.batch import KernelBatch
-
-from .. import cuda
 
 
 class Launcher(Protocol):
+    """What each back end's `launcher.py` defines."""
+
     def __init__(self, batch: KernelBatch) -> None:
         """Compile, so that nothing is left to fail in the middle of a step."""
 
@@ -21,14 +23,15 @@ class Launcher(Protocol):
 
 
 @cache
-def choose(backend: str, device: torch.device) -> str:
-    """The back end for tensors on a device."""
+def choose(backend: str | LaunchConfig, device: torch.device) -> LaunchConfig:
+    """The back end for tensors on a device, with its launch settings."""
     if backend == "auto":
         has_triton = device.type == "cuda" and find_spec("triton")
         backend = "numba" if device.type == "cpu" else "triton" if has_triton else "torch"
-    if backend == "numba" and device.type != "cpu":
+    config = DEFAULT_CONFIGS[backend] if isinstance(backend, str) else backend
+    if config.backend == "numba" and device.type != "cpu":
         raise ValueError(f"The numba back end steps CPU tensors, not tensors on {device}.")
-    if backend == "triton":
+    if config.backend == "triton":
         from .triton.library import INTERPRETING
 
         if device.type != ("cpu" if INTERPRETING else "cuda"):
@@ -41,7 +44,7 @@ def choose(backend: str, device: torch.device) -> str:
 
             with cuda.current(device):
                 current_target()  # Fails here, before any write, if Triton cannot run at all.
-    return backend
+    return config
 
 
 def launcher_for(backend: str) -> type[Launcher]:

@@ -28,7 +28,7 @@ class Collective:
         for batch, transfer in shares:
             adapters: list[Any] = [bound.adapter for bound in batch.bound_params]
             if transfer.ref.space is Space.SLOT:
-                tensors, absent = [batch.slot(transfer.ref)], []
+                tensors, absent = [batch.column(transfer.ref)], []
             else:
                 tensors = [batch.workspace.of(transfer.ref, row) for row in range(len(adapters))]
                 absent = [x for x, h in zip(tensors, adapters, strict=True) if not h.local.numel()]

@@ -69,7 +69,7 @@ class DenseGradients:
                 raise ValueError("The memory of a gradient has been freed.")
             column = np.zeros(len(grads), dtype=np.int64)
             column[self._batch.active] = self._last_addresses = addresses
-            self._batch.set_addresses(GRADIENT, column)
+            self._batch.set_column(GRADIENT, column)
         return grads
 
     def _check(self, grads: list[Any]) -> bool:

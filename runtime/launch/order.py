@@ -59,8 +59,8 @@ def interleave(batches: Sequence[KernelBatch]) -> list[tuple[int, int] | Combine
         work += Collective.all_for(shares)
         for key in [key for key, parts in posted.items() if len(parts) == expected[key]]:
             parts = list(posted.pop(key))
-            sources = {number: batches[number].slot(t.ref) for number, t in parts}
-            targets = [batches[number].slot(t.ref) for number, t in parts]
+            sources = {number: batches[number].column(t.ref) for number, t in parts}
+            targets = [batches[number].column(t.ref) for number, t in parts]
             work.append(Combine(parts[0][1].fold, list(sources.values()), targets))
         if not shares and before == sum(map(len, queues)) + len(posted):
             raise RuleError(

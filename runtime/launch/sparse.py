@@ -64,7 +64,7 @@ class Listed(NamedTuple):
 class SparseGradients:
     def __init__(self, batch: KernelBatch) -> None:
         self._batch = batch
-        self._rows = next((tiling.rows for tiling in batch.program.tiling_columns), None)
+        self._rows = next((tiling.rows for tiling in batch.program.columns.tilings), None)
         self.stepped: list[Tensor] = []
 
     @torch.no_grad()
@@ -78,9 +78,9 @@ class SparseGradients:
         self.stepped = [bound.param for bound, grad in pairs if grad is not None]
         active = np.array([grad is not None for grad in grads])
         batch.set_active(active, [len(x.rows) if x else 0 for x in found])
-        batch.set_addresses(GRADIENT, [x.values.data_ptr() if x else 0 for x in found])
+        batch.set_column(GRADIENT, [x.values.data_ptr() if x else 0 for x in found])
         if self._rows:
-            batch.set_addresses(ROWS, [x.rows.data_ptr() if x else 0 for x in found])
+            batch.set_column(ROWS, [x.rows.data_ptr() if x else 0 for x in found])
         return [x if self._rows or not x else x.values for x in found]
 
     def _pair(self, grad: Tensor, bound: BoundParam) -> Listed:

@@ -1,4 +1,4 @@
-"""Arrays that last for one step: what a stage leaves for a stage over another domain."""
+"""Scratch memory: the arrays that one stage leaves for a later one within a step."""
 
 from collections.abc import Sequence
 from math import prod
@@ -6,8 +6,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from symstep.codegen.emit.dialect import Dialect
 from symstep.codegen.ir import Ref, Space
+from symstep.codegen.launch_config import LaunchConfig
 from symstep.codegen.program import Exchange, Program
 from symstep.runtime.params import layout
 from symstep.runtime.params.bind import BoundParam
@@ -19,7 +19,7 @@ class Workspace:
     """The layout of one batch's scratch. `share_memory` gives it memory."""
 
     def __init__(
-        self, program: Program, bound_params: Sequence[BoundParam], dialect: Dialect
+        self, program: Program, bound_params: Sequence[BoundParam], config: LaunchConfig
     ) -> None:
         self._bound_params = bound_params
         self.parts: dict[Ref, list[int]] = {}
@@ -27,7 +27,7 @@ class Workspace:
         self.nbytes = 0
         self.memory: Tensor = torch.empty(0)
         for ref in program.refs(Space.SCRATCH):
-            self.parts[ref] = [_parts(program, ref, bound, dialect) for bound in bound_params]
+            self.parts[ref] = [_parts(program, ref, bound, config) for bound in bound_params]
             self.offsets[ref] = []
             for bound, parts in zip(bound_params, self.parts[ref], strict=True):
                 self.offsets[ref].append(self.nbytes)
@@ -60,13 +60,12 @@ class Workspace:
 
 
 def share_memory(workspaces: Sequence[tuple[Workspace, torch.device]]) -> None:
-    """Buckets run one after another and use the same memory, unless one waits in the middle."""
+    """Batches run one after another and use the same memory, unless one waits in the middle."""
     pools: dict[tuple[torch.device, object], list[Workspace]] = {}
     for workspace, device in workspaces:
         if workspace.offsets:
-            pools.setdefault((device, workspace.outlasts_a_wait and workspace), []).append(
-                workspace
-            )
+            owner = workspace if workspace.outlasts_a_wait else None
+            pools.setdefault((device, owner), []).append(workspace)
     for (device, _), users in pools.items():
         with torch.inference_mode(False):
             size = max(user.nbytes for user in users)
@@ -79,10 +78,10 @@ def _padded(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-def _parts(program: Program, ref: Ref, bound: BoundParam, dialect: Dialect) -> int:
+def _parts(program: Program, ref: Ref, bound: BoundParam, config: LaunchConfig) -> int:
+    """A reduction leaves an array for each tile along the dimensions that it folds."""
     tiling = program.writers[ref].tiling
     if not (tiling and ref.fold):
         return 1
-    span = tiling.span(ref.domain)
-    dims = enumerate(zip(tiling.sizes(bound.local.shape), dialect.tile(tiling), strict=True))
-    return max(1, prod(-(-size // extent) for dim, (size, extent) in dims if dim not in span))
+    sizes, tile = tiling.sizes(bound.local.shape), config.tile(tiling)
+    return max(1, prod(-(-sizes[dim] // tile[dim]) for dim in tiling.folded(ref.domain)))

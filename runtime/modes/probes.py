@@ -59,7 +59,7 @@ class Probes:
         found = []
         for batch, moved in self._moved.items():
             if probes := self.of(batch.bound_params[0].trace):
-                rows = torch.stack([batch.slot(probe.ref) for probe in probes], 1).tolist()
+                rows = torch.stack([batch.column(probe.ref) for probe in probes], 1).tolist()
                 found += [
                     (bound.position, f"{probe.label}/{names[bound.param] or bound.position}", x)
                     for bound, row, is_active in zip(batch.bound_params, rows, moved, strict=True)

@@ -69,7 +69,7 @@ class BoundParam:
 
     @property
     def draws_noise(self) -> bool:
-        return self.trace.uses_noise or NOISE_KEY in self.program.inputs
+        return self.trace.uses_noise or NOISE_KEY in self.program.columns.facts
 
     @property
     def has_model_wide_state(self) -> bool:

@@ -1,16 +1,25 @@
-"""What the host tells a kernel about each tensor."""
+"""What the host tells a kernel about each tensor: its size, position and seed."""
 
 import math
+from collections.abc import Sequence
 
 from symstep.codegen.ir import TensorFact
 from symstep.rules.language import RuleError
 from symstep.runtime.backends.torch.library import seed_of
+from symstep.runtime.groups import Group
+from symstep.runtime.launch.batch import KernelBatch
 
 from . import layout
 from .bind import BoundParam, index_dims
 
 
-def value_of(fact: TensorFact, argument: int, bound: BoundParam, seed: int) -> float:
+def fill(batch: KernelBatch, groups: Sequence[Group]) -> None:
+    for ref in batch.program.columns.facts:
+        fact = TensorFact(ref.name)
+        batch.set_column(ref, [_value_of(fact, ref.number, x, groups) for x in batch.bound_params])
+
+
+def _value_of(fact: TensorFact, argument: int, bound: BoundParam, groups: Sequence[Group]) -> float:
     shape = bound.adapter.shape
     match fact:
         case TensorFact.ACTIVE:
@@ -26,7 +35,7 @@ def value_of(fact: TensorFact, argument: int, bound: BoundParam, seed: int) -> f
             with bound.blamed():
                 raise RuleError(f"`size` asks for axis {argument}. Branch on `w.ndim` first.")
         case TensorFact.NOISE_KEY:
-            return seed_of(seed, bound.position)
+            return seed_of(groups[bound.group]["seed"], bound.position)
     dims = index_dims(bound.adapter)
     _, stride, logical_stride = dims[argument]
     if fact is TensorFact.INVERSE_STRIDE:

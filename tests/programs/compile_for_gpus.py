@@ -17,18 +17,19 @@ import torch
 import triton
 
 import symstep
-from symstep.codegen.backends.triton import TRITON
 from symstep.codegen.compiler import STEP
 from symstep.codegen.ir import ARRAYS, ELEMENT, Space
+from symstep.codegen.launch_config import DEFAULT_CONFIGS
 from symstep.codegen.tiling import FLAT
-from symstep.runtime import backends
+from symstep.runtime.backends import choice
 from symstep.runtime.backends.triton.compiler import target_named
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parent.parent / "codegen"))
 from test_functions import CASES
 from test_reductions import statistics
 
-ARCH = sys.argv[1]
+ARCH, TRITON = sys.argv[1], DEFAULT_CONFIGS["triton"]
 TYPE_NAMES = {torch.int64: "*i64", torch.float64: "*fp64"}
 launches = []
 
@@ -55,7 +56,7 @@ triton.runtime.driver.set_active(
         ),
     )
 )
-backends.choose = lambda backend, device: "triton"
+choice.choose = lambda backend, device: TRITON
 
 
 @symstep.rule

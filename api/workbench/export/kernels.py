@@ -1,26 +1,31 @@
 """The Triton kernels of an exported file, and the descriptions that its launcher reads."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
-from symstep.codegen.backends.triton import TRITON, warps_for
 from symstep.codegen.compiler import compile_program
 from symstep.codegen.emit.naming import identifier
 from symstep.codegen.emit.spelling import quoted
 from symstep.codegen.emit.whole_tensors import signature_for
-from symstep.codegen.ir import Fold, Ref, Scope, Space, TensorFact
+from symstep.codegen.ir import GRADIENT, STATE, WEIGHT, Fold, Ref, Scope, Space, TensorFact
+from symstep.codegen.launch_config import DEFAULT_CONFIGS
 from symstep.codegen.program import Exchange, Program
 from symstep.codegen.render import render
+from symstep.codegen.tables import TABLES, TilingColumns
+from symstep.codegen.tiling import Tiling
 
 from .equations import Equations
 from .excerpts import excerpt
 from .merging import merged
 from .variants import Refusal, Variant
 
+_CONFIG = DEFAULT_CONFIGS["triton"]
 _WARP_SIZE = 32
 
 
 class Kernels:
+    """The source of each distinct program among a rule's variants."""
+
     def __init__(self, equations: Equations) -> None:
         self._equations = equations
         self._programs: dict[tuple[str, ...], str] = {}
@@ -47,51 +52,63 @@ class Kernels:
         return [f"return {self._programs[key]}"]
 
     def _definitions(self, program: Program, name: str) -> list[str]:
-        source = render(program, "triton")
-        tilings, functions = list(program.tiling_columns), iter(source.kernels)
-        launches = []
+        source, columns = render(program, "triton", _CONFIG), program.columns
+        state = (f"{columns.of(ref)}: {quoted(ref.name)}" for ref in program.refs(*STATE))
+        fields = {
+            "launches": _wrapped("[]", self._launches(program, source.kernels)),
+            "tables": _wrapped("{}", (_table(key, width) for key, width in columns.widths.items())),
+            "tilings": _wrapped("[]", (_tiling(*item) for item in columns.tilings.items())),
+            "weight": columns.of(WEIGHT),
+            "gradient": columns.of(GRADIENT),
+            "state": _wrapped("{}", state),
+            "scratch": _wrapped("{}", (_scratch(program, x) for x in program.refs(Space.SCRATCH))),
+            "hyperparameters": columns.hyperparameters,
+            "facts": _wrapped("{}", (f"{n}: {_fact(ref)}" for ref, n in columns.facts.items())),
+        }
+        body = "".join(f"    {field}={text},\n" for field, text in fields.items())
+        return [*excerpt(source.text, source.kernels).definitions, f"{name} = Program(\n{body})"]
+
+    def _launches(self, program: Program, kernels: list[str]) -> Iterator[str]:
+        functions = iter(kernels)
         for stage in program.stages:
             if isinstance(stage, Exchange):
-                launches += [
-                    f"Exchange({quoted(self._equations.reduction_name(key, 'model'))}, "
-                    f"torch.{'sum' if fold is Fold.SUM else 'amax'}, slot={program.column(slot)})"
-                    for key, fold, slot, _ in stage.transfers
-                ]
+                for key, fold, slot, _ in stage.transfers:
+                    name = quoted(self._equations.reduction_name(key, "model"))
+                    function = "torch.sum" if fold is Fold.SUM else "torch.amax"
+                    yield f"Exchange({name}, {function}, slot={program.columns.of(slot)})"
             elif stage.tiling:
-                warps = warps_for(stage, _WARP_SIZE)
-                tiling = tilings.index(stage.tiling)
-                launches.append(f"Launch({next(functions)}, grid={tiling}, warps={warps})")
+                tiling = list(program.columns.tilings).index(stage.tiling)
+                warps = _CONFIG.warps(stage, _WARP_SIZE)
+                yield f"Launch({next(functions)}, tiling={tiling}, warps={warps})"
             else:
-                launches.append(f"Launch({next(functions)})")
-        facts = program.inputs[len(program.hyperparameters) :]
-        fields: dict[str, Any] = {
-            "launches": launches,
-            "addresses": [_address(program, ref) for ref in program.addresses[2:]],
-            "grids": [
-                f"Grid(dims={tiling.dims}, tile={TRITON.tile(tiling)})" for tiling in tilings
-            ],
-            "facts": [_fact(ref) for ref in facts],
-        }
-        lines = [f"{name} = Program("]
-        for field, items in fields.items():
-            short = f"    {field}=[{', '.join(items)}],"
-            long = [f"    {field}=[", *(f"        {item}," for item in items), "    ],"]
-            lines += [short] if len(short) <= 100 else long
-        lines += [f"    slots={len(program.slots)},", f"    partials={len(program.partials)},", ")"]
-        return [*excerpt(source.text, source.kernels).definitions, "\n".join(lines)]
+                yield f"Launch({next(functions)})"
 
 
-def _address(program: Program, ref: Ref) -> str:
-    if ref.space is not Space.SCRATCH:
-        return quoted(ref.name)
-    domain, tiling = ref.domain, program.writers[ref].tiling
-    axes = None if domain.scope is Scope.ELEMENT else domain.extent
-    if not (ref.fold and tiling):
-        return f"Scratch(axes={axes})"
-    folded = tuple(dim for dim in range(len(tiling.dims)) if dim not in tiling.span(domain))
-    return (
-        f"Scratch(axes={axes}, grid={list(program.tiling_columns).index(tiling)}, folded={folded})"
-    )
+def _wrapped(brackets: str, items: Iterable[str]) -> str:
+    """A list or a dict as a field's value, on one line if it fits there."""
+    items = list(items)
+    inside = ", ".join(items)
+    if len(inside) > 80:
+        inside = "".join(f"\n        {item}," for item in items) + "\n    "
+    return brackets[0] + inside + brackets[1]
+
+
+def _table(name: str, width: int) -> str:
+    return f"{quoted(name)}: Table(torch.{TABLES[name].dtype}, {quoted(TABLES[name].row)}, {width})"
+
+
+def _tiling(tiling: Tiling, columns: TilingColumns) -> str:
+    fields = {"dims": tiling.dims, "tile": _CONFIG.tile(tiling), **columns._asdict()}
+    return f"Tiling({', '.join(f'{field}={value}' for field, value in fields.items())})"
+
+
+def _scratch(program: Program, ref: Ref) -> str:
+    columns, tiling = program.columns, program.writers[ref].tiling
+    text = f"axes={None if ref.domain.scope is Scope.ELEMENT else ref.domain.extent}"
+    if ref.fold and tiling:
+        text += f", tiling={list(columns.tilings).index(tiling)}"
+        text += f", folded={tiling.folded(ref.domain)}, parts={columns.parts[ref]}"
+    return f"{columns.of(ref)}: Scratch({text})"
 
 
 def _fact(ref: Ref) -> str:

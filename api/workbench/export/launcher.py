@@ -17,32 +17,42 @@ COMPILER_OPTIONS = {"enable_fp_fusion": False} | (
 )
 
 
-class Grid(NamedTuple):
+class Table(NamedTuple):
+    """An argument of every kernel, with a row for each "tensor" or for each "block"."""
+
+    dtype: torch.dtype
+    row: str
+    width: int
+
+
+class Tiling(NamedTuple):
     """A tensor seen as a few dimensions, each merging some axes (None: all), and cut into tiles."""
 
     dims: tuple[tuple[int, ...] | None, ...]
     tile: tuple[int, ...]
-
-    def sizes(self, w: Tensor) -> list[int]:
-        return [extent(w, axes) for axes in self.dims]
+    # The columns of `tensors` for the size of each dimension, and for a tensor's range of blocks.
+    sizes: list[int]
+    first_block: int
+    end_block: int
 
     def tiles(self, w: Tensor) -> list[int]:
-        return [-(-size // tile) for size, tile in zip(self.sizes(w), self.tile, strict=True)]
+        return [-(-extent(w, axes) // n) for axes, n in zip(self.dims, self.tile, strict=True)]
 
 
 class Scratch(NamedTuple):
     """An array that lasts for one step, with a part for each tile along the `folded` dimensions."""
 
     axes: tuple[int, ...] | None
-    grid: int = 0
-    folded: tuple[int, ...] | None = None
+    tiling: int = 0
+    folded: tuple[int, ...] = ()
+    parts: int | None = None  # The column of `tensors` that counts them.
 
 
 class Launch(NamedTuple):
-    """With no grid, the kernel has one program for each tensor."""
+    """A kernel, with one program for each block of a tiling, or with none for each tensor."""
 
     kernel: Any
-    grid: int | None = None
+    tiling: int | None = None
     warps: int = 1
 
 
@@ -59,11 +69,16 @@ class Program:
     """The kernels of one step, and the columns of the tables that they read."""
 
     launches: list[Launch | Exchange]
-    addresses: list[str | Scratch]
-    grids: list[Grid]
-    facts: list[str | int]
-    slots: int
-    partials: int
+    tables: dict[str, Table]
+    tilings: list[Tiling]
+    # The columns of `tensors` that hold addresses.
+    weight: int
+    gradient: int
+    state: dict[int, str]
+    scratch: dict[int, Scratch]
+    # The columns of `inputs`. A number among the facts stands for the size of that axis.
+    hyperparameters: slice
+    facts: dict[int, str | int]
 
 
 def extent(w: Tensor, axes: tuple[int, ...] | None) -> int:
@@ -72,37 +87,45 @@ def extent(w: Tensor, axes: tuple[int, ...] | None) -> int:
 
 def launch(program: Program, jobs: Sequence[Any]) -> Generator[Any, Tensor, None]:
     """Step contiguous tensors of one device in place, all at once. Yields at each exchange."""
-    device, rows, inputs, alive = jobs[0].w.device, [], [], []
-    counts = [[prod(grid.tiles(job.w)) for job in jobs] for grid in program.grids]
-    starts = [sum(map(sum, counts[:n])) for n in range(len(counts))]
-    for index, job in enumerate(jobs):
-        w, arrays, all_parts = job.w, [job.w, job.g], []
-        for entry in program.addresses:
-            if isinstance(entry, str):
-                arrays.append(job.state[entry])
-                continue
-            parts = prod(program.grids[entry.grid].tiles(w)[dim] for dim in entry.folded or ())
-            arrays.append(widened(w.new_empty(parts * extent(w, entry.axes))))
-            all_parts += [] if entry.folded is None else [parts]
-        alive += arrays
-        row = [array.data_ptr() for array in arrays]
-        for n, grid in enumerate(program.grids):
-            row += [*grid.sizes(w), starts[n], starts[n] + counts[n][index]]
-            starts[n] = row[-1]
-        rows.append(row + all_parts)
+    device, alive = jobs[0].w.device, []
+    rows = [[0] * program.tables["tensors"].width for _ in jobs]
+    inputs = [[0.0] * program.tables["inputs"].width for _ in jobs]
+    for job, row, numbers in zip(jobs, rows, inputs, strict=True):
+        w, arrays = job.w, {program.weight: job.w, program.gradient: job.g}
+        arrays |= {column: job.state[key] for column, key in program.state.items()}
+        for column, scratch in program.scratch.items():
+            parts = prod(program.tilings[scratch.tiling].tiles(w)[dim] for dim in scratch.folded)
+            arrays[column] = widened(w.new_empty(parts * extent(w, scratch.axes)))
+            if scratch.parts is not None:
+                row[scratch.parts] = parts
+        alive.append(arrays)
+        for column, array in arrays.items():
+            row[column] = array.data_ptr()
+        numbers[program.hyperparameters] = map(float, job.hyper)
         known = {"active": 1, "numel": w.numel(), "noise_key": job.noise_key}
-        facts = [known[x] if isinstance(x, str) else w.shape[x] for x in program.facts]
-        inputs.append([*map(float, job.hyper), *facts])
+        for column, fact in program.facts.items():
+            numbers[column] = known[fact] if isinstance(fact, str) else w.shape[fact]
+    counts, end = [[prod(t.tiles(job.w)) for job in jobs] for t in program.tilings], 0
+    for tiling, own in zip(program.tilings, counts, strict=True):
+        for job, row, count in zip(jobs, rows, own, strict=True):
+            for column, axes in zip(tiling.sizes, tiling.dims, strict=True):
+                row[column] = extent(job.w, axes)
+            row[tiling.first_block] = end
+            row[tiling.end_block] = end = end + count
     owners = torch.arange(len(jobs), device="cpu").repeat(len(counts))
     repeats = torch.tensor(counts, dtype=torch.int64, device="cpu").flatten()
-    blocks = owners.repeat_interleave(repeats).to(device)
-    slots = torch.zeros(len(jobs), program.slots, dtype=torch.float64, device=device)
-    partials = slots.new_zeros(len(blocks), program.partials)
-    tables = torch.tensor(rows, device=device), slots.new_tensor(inputs), slots, blocks, partials
+    filled = {"tensors": rows, "inputs": inputs, "blocks": owners.repeat_interleave(repeats)}
+    tables = {
+        name: torch.as_tensor(filled[name], dtype=dtype, device=device)
+        if name in filled
+        else torch.zeros(len(jobs) if row == "tensor" else end, width, dtype=dtype, device=device)
+        for name, (dtype, row, width) in program.tables.items()
+    }
     for step in program.launches:
         if isinstance(step, Exchange):
-            slots[:, step.slot] = yield step.name, step.fold, slots[:, step.slot]
+            slot = tables["slots"][:, step.slot]
+            slot[:] = yield step.name, step.fold, slot
             continue
-        size = len(jobs) if step.grid is None else sum(counts[step.grid])
+        size = len(jobs) if step.tiling is None else sum(counts[step.tiling])
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            step.kernel[(size,)](*tables, num_warps=step.warps, **COMPILER_OPTIONS)
+            step.kernel[(size,)](**tables, num_warps=step.warps, **COMPILER_OPTIONS)

@@ -4,7 +4,7 @@ from symstep.codegen.emit.dialect import Dialect
 
 IR = Dialect(
     name="ir",
-    block=0,
+    inlines=False,
     dtype="{}",
     constant="{0}",
     cast="{dtype}({0})",

@@ -4,9 +4,6 @@ from symstep.codegen.emit.dialect import Dialect
 
 NUMBA = Dialect(
     name="numba",
-    block=16384,
-    widest_tile=2048,
-    largest_tile=65536,
     dtype="simd.{}",
     constant="simd.cast({0}, {dtype})",
     cast="simd.cast({0}, {dtype})",

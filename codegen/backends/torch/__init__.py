@@ -4,7 +4,6 @@ from symstep.codegen.emit.dialect import Dialect
 
 TORCH = Dialect(
     name="torch",
-    block=2**18,
     dtype="torch.{}",
     constant="torch.full((), {0}, dtype={dtype}, device=device)",
     cast="{0}.to({dtype})",

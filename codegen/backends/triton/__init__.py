@@ -1,7 +1,6 @@
 """Triton source."""
 
 from dataclasses import replace
-from math import prod
 
 from symstep.codegen.emit.dialect import Dialect
 from symstep.codegen.ir import DType, Op
@@ -16,10 +15,6 @@ def _for_stage(stage: Stage, program: Program) -> Dialect:
 
 TRITON = Dialect(
     name="triton",
-    # Eight elements for each of 128 threads, so that 16-bit buffers get 128-bit accesses too.
-    block=1024,
-    widest_tile=128,
-    largest_tile=2048,
     dtype="tl.{}",
     constant="tl.full((), {0}, {dtype})",
     cast="{0}.to({dtype})",
@@ -35,7 +30,7 @@ TRITON = Dialect(
         "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
         "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
         "sqrt": "tl.sqrt({0})",
-        # Triton's plain float32 forms are approximate, and its root flushes subnormals.
+        # Triton's default float32 forms are approximate, and its root flushes subnormals.
         ("sqrt", DType.F32): "tl.sqrt_rn({0})",
         ("div", DType.F32): "tl.div_rn({0}, {1})",
         ("constant", DType.BOOL): "tl.full((), {0}, tl.int1)",
@@ -47,9 +42,3 @@ _WITHIN_2_ULPS = replace(
     special={k: form for k, form in TRITON.special.items() if k != ("div", DType.F32)}
     | {("sqrt", DType.F32): "libdevice.sqrt({0})"},
 )
-
-
-def warps_for(stage: Stage, warp_size: int) -> int:
-    elements = prod(TRITON.tile(stage.tiling)) if stage.tiling else 0
-    for_a_thread = max(8, 16 // stage.narrowest)  # At least one 16-byte access to each array.
-    return max(1, elements // for_a_thread // warp_size)

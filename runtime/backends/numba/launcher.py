@@ -26,10 +26,12 @@ _TENSORS_FOR_A_THREAD = 2048
 
 
 class Launcher:
+    """Runs a batch's kernels as C callbacks, which find the tables in an array of addresses."""
+
     def __init__(self, batch: KernelBatch) -> None:
         self._batch = batch
-        source = render(batch.program, "numba")
-        key = cache.Key(source.text, _HELPERS, _TOOLS, repr(processor()))
+        source = render(batch.program, "numba", batch.config)
+        key = cache.Key(source.text, _HELPERS, _TOOLS, repr(processor()), repr(batch.config))
         module = cache.load(key, lambda module, folder: module)
         self._kernels = [getattr(module, name) for name in source.kernels]
         self._context = np.array([*(t.data_ptr() for t in batch.tables.values()), 0], np.int64)

@@ -29,7 +29,7 @@ class Launcher:
         self._batch = batch
         self._kernels = functions.in_torch(batch.program)
         with torch.inference_mode(False):
-            shape = len(batch.bound_params), len(batch.program.partials)
+            shape = len(batch.bound_params), len(batch.program.columns.partials)
             self._totals = batch.tables["slots"].new_zeros(shape)
 
     @torch.no_grad()
@@ -53,9 +53,8 @@ class Launcher:
         if ref.space is Space.SCALAR:
             return torch.stack([entry[ref.name] for entry in batch.entries])
         if ref.space is Space.PARTIAL:
-            return self._totals[:, batch.program.column(ref)]
-        table = batch.tables["slots" if ref.space is Space.SLOT else "inputs"]
-        return table[:, batch.program.column(ref)]
+            return self._totals[:, batch.program.columns.of(ref)]
+        return batch.column(ref)
 
     def _step_scalars(self, stage: Stage, function: Any) -> None:
         batch = self._batch
@@ -131,7 +130,7 @@ class Launcher:
             )
             return
         least = shape[1:].numel() if stage.tiling and stage.tiling.has_quant_blocks else 0
-        for slices, start in _runs(shape, max(least, self._batch.dialect.block)):
+        for slices, start in _runs(shape, max(least, self._batch.config.block)):
             sizes = torch.Size(len(range(n)[s]) for n, s in zip(shape, slices, strict=False))
             sizes += shape[len(slices) :]
             yield _Piece(

@@ -39,7 +39,7 @@ class MatrixLauncher:
         batch, stage = self._batch, self._batch.program.kernels[kernel]
         (rows,) = np.nonzero(batch.active & (0 not in self._adapter.shape))
         switches = _switches(stage)
-        taken = [(batch.slot(stage.reads[node]) != 0).tolist() for node in switches]
+        taken = [(batch.column(stage.reads[node]) != 0).tolist() for node in switches]
         cases: dict[tuple[bool, ...], list[int]] = {}
         for row in rows.tolist():
             cases.setdefault(tuple(column[row] for column in taken), []).append(row)
@@ -73,7 +73,7 @@ class MatrixLauncher:
             if ref.space is Space.BUFFER:
                 torch._foreach_copy_([batch.entries[row][ref.name] for row in rows], list(result))
             elif ref.space is Space.SLOT:
-                _put(batch.slot(ref), rows, result.flatten().to(batch.device))
+                _put(batch.column(ref), rows, result.flatten().to(batch.device))
             else:
                 target = batch.workspace.stacked(ref)
                 padding = (1,) * (target.ndim - result.ndim)
@@ -97,7 +97,7 @@ class MatrixLauncher:
             return torch.stack([batch.entries[row][ref.name] for row in rows])
         if ref.space is Space.SCRATCH:
             return _take(batch.workspace.stacked(ref), rows)
-        values = _take(batch.slot(ref), rows).to(self._device, getattr(torch, node.dtype))
+        values = _take(batch.column(ref), rows).to(self._device, getattr(torch, node.dtype))
         return values.view(-1, *node.domain.extent)
 
 

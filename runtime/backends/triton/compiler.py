@@ -15,15 +15,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from symstep.codegen.backends.triton import warps_for
 from symstep.codegen.ir import DType, Scope
-from symstep.codegen.program import TABLES, Program
+from symstep.codegen.launch_config import LaunchConfig
+from symstep.codegen.program import Program
 from symstep.codegen.render import render
+from symstep.codegen.tables import TABLES
 from symstep.runtime.backends import cache
 
 from . import library
 
-SIGNATURE = {name: {DType.I64: "*i64", DType.F64: "*fp64"}[dtype] for name, dtype in TABLES.items()}
+_POINTERS = {DType.I64: "*i64", DType.F64: "*fp64"}
+_SIGNATURE = {name: _POINTERS[table.dtype] for name, table in TABLES.items()}
 
 # Fusing multiplies into adds, or flushing subnormals, would make the bits depend on the code path.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -43,11 +45,13 @@ def current_target() -> GPUTarget:
     return triton.runtime.driver.active.get_current_target()
 
 
-def compile_program(program: Program, target: GPUTarget, device: Any = None) -> list[Any]:
+def compile_kernels(
+    program: Program, config: LaunchConfig, target: GPUTarget, device: Any = None
+) -> list[Any]:
     """A kernel for each fused stage, loaded onto the current device if one is named."""
     if library.INTERPRETING:
         raise ValueError("Triton cannot compile for a GPU while TRITON_INTERPRET is set.")
-    source = render(program, "triton")
+    source = render(program, "triton", config)
 
     def build(module: ModuleType, folder: Path | None) -> list[Any]:
         kernels: list[Any] = []
@@ -56,19 +60,19 @@ def compile_program(program: Program, target: GPUTarget, device: Any = None) -> 
                 if stage.scope is Scope.MATRIX:
                     kernels.append(None)
                     continue
-                options = {"num_warps": warps_for(stage, target.warp_size), **_OPTIONS}
-                function = ASTSource(getattr(module, name), SIGNATURE)
+                options = {"num_warps": config.warps(stage, target.warp_size), **_OPTIONS}
+                function = ASTSource(getattr(module, name), _SIGNATURE)
                 kernels.append(triton.compile(function, target, options))
                 if device is not None:
                     _load(kernels[-1])
         return kernels
 
-    return cache.load(_key(source.text, repr(target)), build, device)
+    return cache.load(_key(source.text, repr(target), config), build, device)
 
 
-def interpret_program(program: Program) -> list[Any]:
-    source = render(program, "triton")
-    module = cache.load(_key(source.text, "interpreter"), lambda module, folder: module)
+def interpret_kernels(program: Program, config: LaunchConfig) -> list[Any]:
+    source = render(program, "triton", config)
+    module = cache.load(_key(source.text, "interpreter", config), lambda module, folder: module)
     return [getattr(module, name) for name in source.kernels]
 
 
@@ -80,13 +84,13 @@ def _load(kernel: Any) -> None:
     atexit.register(setattr, kernel, "module", None)
 
 
-def _key(source: str, target: str) -> cache.Key:
-    return cache.Key(source, _HELPERS, f"triton {triton.__version__}", target)
+def _key(source: str, target: str, config: LaunchConfig | None = None) -> cache.Key:
+    return cache.Key(source, _HELPERS, f"triton {triton.__version__}", target, repr(config))
 
 
 @once
 def _start_driver() -> None:
-    """Triton compiles a helper on first use, which needs a folder even if adapter is read-only."""
+    """Triton compiles a helper on first use, which needs a folder even if `~` is read-only."""
 
     def start(module: ModuleType, folder: Path | None) -> None:
         with _binaries_in(folder), _needing_a_c_compiler():

@@ -10,14 +10,18 @@ from .library import INTERPRETING
 
 
 class Launcher:
+    """Runs a batch's kernels, with one Triton program for each block or for each tensor."""
+
     def __init__(self, batch: KernelBatch) -> None:
         self._batch = batch
         if INTERPRETING:
-            self._kernels = compiler.interpret_program(batch.program)
+            self._kernels = compiler.interpret_kernels(batch.program, batch.config)
         else:
             with cuda.current(batch.device):
                 target = compiler.current_target()
-                self._kernels = compiler.compile_program(batch.program, target, batch.device)
+                self._kernels = compiler.compile_kernels(
+                    batch.program, batch.config, target, batch.device
+                )
 
     def launch(self, kernel: int) -> None:
         batch = self._batch

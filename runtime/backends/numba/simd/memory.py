@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from symstep.codegen.program import TABLES
+from symstep.codegen.tables import TABLES
 
 from .vector import LANES, Vector, call, convert, gather, lane
 
@@ -23,7 +23,8 @@ _POSITIONS = Vector(types.int64, LANES)
 @intrinsic
 def tables(typing: Any, context: Any) -> Any:
     """Unpack an array of addresses into the typed tables, and the shares of the blocks."""
-    result = types.Tuple([types.CPointer(getattr(types, t)) for t in (*TABLES.values(), "int64")])
+    dtypes = [*(table.dtype for table in TABLES.values()), "int64"]
+    result = types.Tuple([types.CPointer(getattr(types, dtype)) for dtype in dtypes])
 
     def generate(target: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         pointers = [
