@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from symstep.codegen.compiler import STEP
-
 from .graphs import Replay, in_graphs
 from .peers import CONTESTS, Candidate, Contest, Step, absent_libraries
 from .timing import interleaved
@@ -100,6 +98,6 @@ def _bytes_moved(step: Any) -> float:
     step = step.step if isinstance(step, Replay) else step
     return sum(
         batch.program.bytes_per_element * bound.param.numel()
-        for batch in step.__self__._engine.plans[STEP].batches
+        for batch in step.__self__.describe_step().plan.batches
         for bound in batch.bound_params
     )

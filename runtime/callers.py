@@ -1,4 +1,4 @@
-"""Recognise the wrappers that change what an optimizer must do, and tell it nothing."""
+"""Search the call stack for wrappers that change an optimizer's job, but do not tell it."""
 
 import sys
 from collections.abc import Iterator
@@ -7,30 +7,27 @@ from typing import Any
 
 import torch.distributed as dist
 
-_CHECKPOINTING = "torch.distributed.checkpoint."
-_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
-_FLATTENING_DEEPSPEED = tuple(
-    f"deepspeed.runtime.{module}" for module in ("zero.", "bf16_optimizer", "fp16.fused_optimizer")
-)
+from .internals import CHECKPOINTING, FLATTENING_DEEPSPEED, ZERO, all_params_of_zero
 
 
 def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def zero_redundancy_optimizer() -> Any:
-    """The ZeroRedundancyOptimizer that is building this optimizer, if there is one."""
-    return next((frame.f_locals.get("self") for frame in _frames_in(_ZERO)), None)
+def params_of_zero() -> list[Any]:
+    """All parameters of the caller, if it is a ZeroRedundancyOptimizer over several ranks."""
+    wrapper = next((frame.f_locals.get("self") for frame in _frames_in(ZERO)), None)
+    return all_params_of_zero(wrapper) if wrapper is not None and wrapper.world_size > 1 else []
 
 
 def is_under_deepspeed() -> bool:
     """Whether the caller is one of DeepSpeed's optimizers that join parameters end to end."""
-    return any(_frames_in(_FLATTENING_DEEPSPEED))
+    return any(_frames_in(FLATTENING_DEEPSPEED))
 
 
 def is_checkpointing() -> bool:
     """Whether the caller is `torch.distributed.checkpoint`, at any remove."""
-    return any(_frames_in(_CHECKPOINTING))
+    return any(_frames_in(CHECKPOINTING))
 
 
 def is_checkpointing_attribute() -> bool:
@@ -38,7 +35,7 @@ def is_checkpointing_attribute() -> bool:
     frame: Any = sys._getframe(1)
     while frame.f_code.co_name in ("state", "__getattr__") and frame.f_back:
         frame = frame.f_back
-    return _module_of(frame).startswith(_CHECKPOINTING)
+    return _module_of(frame).startswith(CHECKPOINTING)
 
 
 def _frames_in(modules: str | tuple[str, ...]) -> Iterator[FrameType]:

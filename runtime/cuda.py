@@ -1,4 +1,4 @@
-"""All the code that only a GPU can reach."""
+"""Streams, uploads and graph capture: all the code that only a GPU can reach."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,6 +6,8 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+
+from .internals import copy_all, sparse_parts
 
 _IN_GRAPHS: list[Any] = []
 """What captured graphs read and write. Nothing tells when a graph is gone, so it stays."""
@@ -118,7 +120,7 @@ def take_over(arrivals: Iterable[tuple[torch.Tensor, torch.cuda.Stream | None]])
             if source != stream and source not in waited:
                 stream.wait_stream(source)
                 waited.add(source)
-            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            for part in sparse_parts(tensor) if tensor.is_sparse else (tensor,):
                 part.record_stream(stream)
 
 
@@ -133,12 +135,12 @@ class Link:
         """Start copying, and return what waits for the end."""
         self._down.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._down):
-            torch._foreach_copy_(hosts, sources, non_blocking=True)
+            copy_all(hosts, sources, non_blocking=True)
         return self._down.record_event().synchronize
 
     def send(self, targets: list[torch.Tensor], hosts: list[torch.Tensor]) -> None:
         with torch.cuda.stream(self._up):
-            torch._foreach_copy_(targets, hosts, non_blocking=True)
+            copy_all(targets, hosts, non_blocking=True)
 
     def finish(self) -> None:
         """Make later work on the device wait for the copies."""

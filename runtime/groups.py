@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from symstep.codegen.compiler import require_choice, require_formats
 from symstep.rules.language import Rule
 from symstep.rules.language.keywords import Binding
@@ -13,6 +15,8 @@ from symstep.rules.language.rule import require_rule
 
 from .options import Options
 
+Owner = torch.optim.Optimizer
+"""What holds the groups and the state. Loading replaces both, so nothing else keeps them."""
 Group = dict[str, Any]
 SETTINGS = ("rule", "seed", "state_format", "weight_format", "lazy")
 """The keys of a group beside its rule's keywords."""
@@ -44,14 +48,14 @@ def bind(group: Group, rules: Mapping[str, Rule]) -> Binding:
     return rule.bind(group)
 
 
-def plain(value: Any) -> Any:
+def as_builtin(value: Any) -> Any:
     """NumPy's scalars and OmegaConf's containers as Python's, which `torch.load` accepts."""
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(plain, value))
+        return (list if isinstance(value, list) else tuple)(map(as_builtin, value))
     if type(value) is ChosenSeed:
         return int(value)
     if type(value) is dict:
-        return {key: plain(member) for key, member in value.items()}
+        return {key: as_builtin(member) for key, member in value.items()}
     library = type(value).__module__.partition(".")[0]
     if library == "omegaconf":
         return sys.modules[library].OmegaConf.to_container(value, resolve=True)
@@ -59,8 +63,8 @@ def plain(value: Any) -> Any:
 
 
 def without_configs(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Other values stay the same objects, since their owner may change them in place."""
-    return {k: plain(v) if "omegaconf" in type(v).__module__ else v for k, v in values.items()}
+    """With OmegaConf's containers converted. A user may change the other values in place."""
+    return {k: as_builtin(v) if "omegaconf" in type(v).__module__ else v for k, v in values.items()}
 
 
 def check_new(group: Group, rules: Mapping[str, Rule], options: Options) -> None:
@@ -88,6 +92,7 @@ def label(groups: Sequence[Group], group: int, index: int) -> str:
 
 
 def register(rule: Any, rules: dict[str, Rule]) -> str:
+    """Add a rule to an optimizer's rules, and return its name."""
     require_rule(rule)
     if rules.setdefault(rule.name, rule) is not rule:
         raise ValueError(f"This optimizer has two different rules called {rule.name!r}.")

@@ -1,8 +1,9 @@
-"""`Optimizer`: torch's contract, kept over a plan of fused kernels."""
+"""`Optimizer`: the interface of `torch.optim`, over a rule's fused kernels."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,28 +11,37 @@ from torch.optim.optimizer import ParamsT
 
 from symstep.codegen.compiler import STEP, require_choice
 from symstep.codegen.formats.choice import StateFormat
+from symstep.codegen.launch_config import LaunchConfig
 from symstep.rules.language import Rule
 from symstep.rules.language.keywords import refuse_unknown
 
 from . import callers, cuda, groups
+from .description import StepDescription
 from .engine import Engine
 from .groups import Group
+from .internals import hooks
 from .launch.gradients import Finder
-from .launch.hyperparameters import same_numbers
 from .modes import in_backward
+from .modes.debug import require_finite_step
 from .modes.in_backward import BackwardStepper
 from .modes.probes import Probes
 from .options import Options
 from .params.bind import BoundParam
+from .planning.hyperparameters import same_numbers
+from .saving import Checkpoints
 from .state import checkpoint
 from .state.allocate import ParamState, in_float32
 from .state.keeper import StateKeeper
-from .state.template import has_loaded_groups
 from .views import EVALUATION, VIEW_KEY, Views
+
+_COPIED = ("_engine", "_checkpoints", "_views", "_rule_name", "_given", "_settings", "_is_built")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Step parameters by a rule.
+    """A `torch.optim.Optimizer` that steps its parameters by a rule, in fused kernels.
+
+    Example:
+        optimizer = symstep.Optimizer(model.parameters(), symstep.rules.adamw, lr=3e-4)
 
     Args:
         params: Tensors, named tensors or groups. A group may set any keyword of the rule, `seed`,
@@ -56,15 +66,13 @@ class Optimizer(torch.optim.Optimizer):
     _passed: Collection[str] | None = None
     """The keywords that the user gave, if a subclass fills in the others."""
     _backward: BackwardStepper | None = None
-    _blank: object = ()
-    """The `state` of the last checkpoint that had none."""
 
     def __init__(
         self,
         params: ParamsT,
         rule: Rule,
         *,
-        backend: str = "auto",
+        backend: str | LaunchConfig = "auto",
         flatten: bool = False,
         seed: int | None = None,
         state_format: StateFormat = "float32",
@@ -93,7 +101,7 @@ class Optimizer(torch.optim.Optimizer):
             checkpoint.VERSION_KEY: checkpoint.VERSION,
             VIEW_KEY: "",
         }
-        self._views = Views(self._engine)
+        self._views, self._checkpoints = Views(self._engine), Checkpoints(self._engine)
         self._is_built = False
         if not isinstance(params, torch.Tensor):
             params = [
@@ -105,10 +113,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> Any:
-        """Each parameter's state, from its first gradient on."""
+        """A dict for each parameter that has had a gradient. It may be edited between steps."""
         if callers.is_checkpointing_attribute():
             # With no state to see, it would take a step of its own, and so change the run.
-            return (self._engine.template or self._engine.offer_template(self)).state
+            return (self._checkpoints.template or self._checkpoints.offer_template(self)).state
         return self.__dict__["state"]
 
     @state.setter
@@ -116,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         self.__dict__["state"] = state
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group. One that is refused leaves no trace."""
+        """Add a dict of `params` and their own settings. One that is refused leaves no trace."""
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, got {type(param_group).__name__}")
         engine, given = self._engine, dict(param_group)
@@ -142,7 +150,8 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
         """Take one step, and return the closure's loss if there is a closure.
 
-        `inputs` are the keywords that a rule marks with `step_input()`. A closure supplies `loss`.
+        Parameters without a gradient are skipped. `inputs` are the keywords that the rule marks
+        with `step_input()`, of which a closure supplies `loss`.
         """
         if STEP not in self._engine.plans and callers.is_checkpointing():
             return None  # A wrapper has hidden the state from it, and it steps only to make some.
@@ -156,7 +165,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """With `in_backward`, backward passes in here only add to the gradients."""
+        """A context in which, with `in_backward=True`, backward only adds to the gradients."""
         if not self._backward:
             yield
             return
@@ -167,7 +176,11 @@ class Optimizer(torch.optim.Optimizer):
             self._backward.is_paused = was_paused
 
     def probe(self, *labels: str) -> None:
-        """Measure these on every step from now: "trust", "rms(update)". With none, stop."""
+        """Measure some of the rule's named equations on every step from now, for `probed`.
+
+        A label is a name, for its mean, or such as "rms(update)", with `mean`, `rms`, `norm`,
+        `total`, `amax` or `amin`. With no labels, measuring stops.
+        """
         probes = Probes(labels)
         probes.check({bound.trace for bound in self._engine.bound_params(self)})
         self._engine.probes = probes
@@ -180,9 +193,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextmanager
     def view(self, name: str) -> Iterator[None]:
-        """Replace the weights by one of the rule's views, and restore them exactly on any exit.
+        """A context in which one of the rule's views, such as "ema", replaces the weights.
 
-        If they were changed inside, leaving raises an error and keeps both: see `leave_view`.
+        Any exit restores them exactly. If they were changed inside, leaving raises an error and
+        keeps both sets: see `leave_view`.
         """
         outer = self._views.current
         try:
@@ -200,7 +214,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def eval(self) -> None:
         """Switch to the weights that a schedule-free rule is evaluated at. Others have none."""
-        if EVALUATION in self._engine.view_names(self):
+        if EVALUATION in self._views.names(self):
             self._show(EVALUATION)
 
     def train(self) -> None:
@@ -209,56 +223,57 @@ class Optimizer(torch.optim.Optimizer):
             self._show(None)
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and built-in types only. As in torch, the tensors are the live ones."""
+        """A checkpoint in torch's layout, of tensors and built-in types only.
+
+        As in torch, the tensors are the live ones: save or copy them before the next step.
+        """
         return self._packed(is_decoded=False)
 
     def float32_state_dict(self) -> dict[str, Any]:
-        """A checkpoint with compact state decoded, as `torch.optim` needs it."""
+        """As `state_dict`, with compact state decoded, so that `torch.optim` can load it."""
         return self._packed(is_decoded=True)
 
     @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copy a checkpoint in. One that does not fit is refused, and changes nothing."""
+        """Copy in a checkpoint of the same rule, converting its state to this optimizer's formats.
+
+        One that does not fit raises `ValueError`, and changes nothing.
+        """
         # Not by the base class, which would cast the state to the parameters' dtypes.
-        engine, state_dict = self._engine, dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        state_dict = dict(state_dict)
+        for hook in hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        if state_dict.get("state") is self._blank and has_loaded_groups(
-            state_dict["param_groups"], self.param_groups
-        ):
-            raise ValueError(
-                "A distributed checkpoint was loaded into a state_dict() from before the first "
-                "step, which has no state to fill. Load into get_optimizer_state_dict() instead."
-            )
         self._complete_groups()
-        engine.timeline.join()
-        try:
-            merged, state, bound_params = checkpoint.restore(
-                state_dict, self.param_groups, engine.binder, engine.template
-            )
-            views = self._views.after_loading(
-                merged, state, {name for bound in bound_params for name in bound.trace.views}
-            )
-        except ValueError:
-            engine.withdraw_template(self, keeps_loaded=False)
-            raise
-        engine.plans.clear()
-        engine.template = None
+        merged, state, bound_params, views = self._checkpoints.read(self, state_dict, self._views)
         loaded = {"state": defaultdict(dict, state), "param_groups": merged, "_views": views}
         try:
             vars(self).update(loaded)  # All at once, whenever an interrupt comes.
-            engine.keeper.adopt(bound_params, self.state)
+            self._engine.keeper.adopt(bound_params, self.state)
             self._views.finish_loading()
         except BaseException:
             self._views.finish_loading()
             raise
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        for hook in hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def describe_step(self) -> StepDescription:
+        """What the next step would work on: options, rules, parameters and state. For tools."""
+        self._complete_groups()
+        engine, bound_params = self._engine, self._engine.bound_params(self)
+        return StepDescription(
+            engine.options,
+            engine.rules,
+            self.param_groups,
+            bound_params,
+            engine.keeper.entries(self.state),
+            engine.plans.get(STEP),
+            partial(engine.choose_seeds, self, bound_params),
+            partial(engine.keeper.put, state=self.state),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.timeline.join()
-        own = ("_engine", "_rule_name", "_given", "_settings", "_views", "_is_built")
-        return super().__getstate__() | {name: getattr(self, name) for name in own}
+        return super().__getstate__() | {name: getattr(self, name) for name in _COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -275,10 +290,9 @@ class Optimizer(torch.optim.Optimizer):
             self._finish_backward(self._backward)
         self._complete_groups()
         if self._engine.options.debug:
-            from .modes.debug import require_finite_step
-
             cuda.refuse_capture("debug=True reads values on the host")
             require_finite_step(self, inputs)
+        self._checkpoints.withdraw_template(self)
         self._engine.step(self, inputs)
         self._engine.probes.finish_step()
         if self._backward:
@@ -299,6 +313,7 @@ class Optimizer(torch.optim.Optimizer):
     def _step_in_backward(self, find: Finder) -> None:
         self._views.require_training_weights("step in backward")
         self._complete_groups()
+        self._checkpoints.withdraw_template(self)
         self._engine.step(self, {}, find)
 
     def _finish_backward(self, stepper: BackwardStepper) -> None:
@@ -306,7 +321,7 @@ class Optimizer(torch.optim.Optimizer):
         used = plan.numbers if stepper.finish() and plan else None
         self._complete_groups()
         self._watch_backward()
-        plan = self._engine.fitting(self, STEP) if used else None
+        plan = self._engine.fitting(self) if used else None
         if plan and used and not same_numbers(plan.numbers, used):
             raise RuntimeError(
                 "A hyperparameter changed between backward() and step(), but in_backward=True has "
@@ -337,30 +352,18 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _packed(self, is_decoded: bool) -> dict[str, Any]:
-        engine, is_template = self._engine, callers.is_checkpointing()
-        for hook in self._optimizer_state_dict_pre_hooks.values():
+        for hook in hooks(self, "state_dict_pre"):
             hook(self)
         self._complete_groups()
-        if is_template:
-            engine.offer_template(self)
-        bound_params = engine.stateful(self)
-        entries = engine.keeper.entries(self.state)
+        bound_params, entries = self._checkpoints.entries(self)
+        is_template = callers.is_checkpointing()
         for bound in bound_params:
-            entry = entries[bound.param]
-            entry = in_float32(bound, entry) if is_decoded else entry
+            entry = in_float32(bound, entries[bound.param]) if is_decoded else entries[bound.param]
             entries[bound.param] = self._exported(bound, entry, is_template)
         entries = {param: entry for param, entry in entries.items() if entry}
-        unasked = checkpoint.LATER_KEYS if is_template else ()
-        packed_groups = [
-            {k: x for k, x in g.items() if k not in unasked} for g in self.param_groups
-        ]
-        self._views.save_in(entries, packed_groups)
-        others = {k: v for k, v in self.state.items() if not isinstance(k, torch.Tensor)}
-        packed = checkpoint.pack(self._with_unstepped(entries) | others, packed_groups)
-        if not packed["state"]:
-            self._blank = packed["state"]
-        for after in self._optimizer_state_dict_post_hooks.values():
-            packed = after(self, packed) or packed
+        packed = self._checkpoints.pack(self, entries, self._views, self._with_unstepped)
+        for hook in hooks(self, "state_dict_post"):
+            packed = hook(self, packed) or packed
         return packed
 
     def _exported(self, bound: BoundParam, entry: ParamState, is_template: bool) -> ParamState:

@@ -10,8 +10,9 @@ from torch import Tensor
 from symstep.codegen.tasks import View
 from symstep.rules.language.trace import TRAINING_WEIGHT_KEY
 
-from .engine import Engine, Owner
-from .groups import Group
+from .engine import Engine
+from .groups import Group, Owner
+from .internals import fsdp2_modules
 from .params.adapters import bits_of, is_dtensor, local_of
 
 EVALUATION = "eval"
@@ -25,6 +26,7 @@ _ROW = 1021
 
 class _Phase(Enum):
     SHOWN = auto()
+    """The parameters hold the view."""
     WRITING = auto()
     """The parameters hold nothing worth keeping, and may be half written."""
     LOADED = auto()
@@ -32,7 +34,7 @@ class _Phase(Enum):
 
 
 class _Saved(NamedTuple):
-    """It is only ever replaced whole, so that an interrupt finds it consistent."""
+    """The training weights, while a view replaces them. An interrupt finds this record whole."""
 
     phase: _Phase
     view: str
@@ -53,13 +55,18 @@ class Views:
     def current(self) -> str | None:
         return self._saved.view if self._saved and self._saved.phase is _Phase.SHOWN else None
 
+    def names(self, owner: Owner) -> list[str]:
+        plan = self._engine.fitting(owner)
+        traces = plan.traces if plan else [x.trace for x in self._engine.bound_params(owner)]
+        return list(dict.fromkeys(name for trace in traces for name in trace.views))
+
     def show(self, owner: Owner, name: str | None, keep_edits: bool | None = None) -> None:
         """Go to a view, or with None to the training weights."""
         try:
             self.settle()
             if name and name == self.current:
                 return
-            if name and name not in (names := self._engine.view_names(owner)):
+            if name and name not in (names := self.names(owner)):
                 known = ", ".join(map(repr, names)) or "none"
                 raise ValueError(
                     f"There is no view {name!r}. This optimizer's rules have: {known}."
@@ -142,7 +149,7 @@ class Views:
         self.settle()
 
     def _enter(self, owner: Owner, name: str) -> None:
-        params, write = self._engine.prepare_view(owner, View(name))
+        params, write = self._engine.plan_view(owner, View(name))
         self._saved = saved = _Saved(_Phase.WRITING, name, _copies(params))
         write()
         _forget_gathered(params)
@@ -170,15 +177,15 @@ class Views:
         if not saved.is_loaded:
             # One that took another's place and state in here, as in pruning, holds the view too.
             swapped = {p for p in owner.state if isinstance(p, Tensor)} - saved.weights.keys()
-            swapped &= set(self._engine.prepare_view(owner, view)[0] if swapped else ())
+            swapped &= set(self._engine.plan_view(owner, view)[0] if swapped else ())
             return _edited(checksums) | {param for param in swapped if owner.state[param]}
         if changed := _unlike(saved.weights) - (checksums.keys() - _edited(checksums)):
-            changed &= _unlike(_tried(self._engine.prepare_view(owner, view)[1], saved.weights))
+            changed &= _unlike(_tried(self._engine.plan_view(owner, view)[1], saved.weights))
         return changed
 
     def _behind(self, owner: Owner, edited: set[Tensor]) -> Weights | None:
         """The training weights of which the edited ones are the view, if there are such."""
-        params, write = self._engine.prepare_view(owner, View(EVALUATION, is_inverse=True))
+        params, write = self._engine.plan_view(owner, View(EVALUATION, is_inverse=True))
         if not edited <= set(params):
             return None
         found = _tried(write, _copies(params))
@@ -251,6 +258,5 @@ def _anywhere(verdicts: Mapping[Tensor, Any]) -> set[Tensor]:
 def _forget_gathered(params: Iterable[Tensor]) -> None:
     """After a forward pass with no backward, FSDP2 keeps the weights that it gathered."""
     if any(map(is_dtensor, params)):
-        from .params.dtensor import reshard_modules
-
-        reshard_modules()
+        for module in fsdp2_modules():  # A parameter does not know its own. This harms no other.
+            module.reshard()

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from symstep.runtime.groups import plain
+from symstep.runtime.groups import as_builtin
 
 from .config import SolverConfig
 
@@ -59,7 +59,7 @@ class Snapshots:
         content = {name: thing.state_dict() for name, thing in self._objects.items()}
         generators = {
             "python": random.getstate(),
-            "numpy": plain(np.random.get_state()),
+            "numpy": as_builtin(np.random.get_state()),
             "torch": torch.get_rng_state(),
             "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         }

@@ -30,7 +30,7 @@ def explain(subject: Any, /, **settings: Any) -> Explanation:
     """
     if isinstance(subject, Rule):
         lines = _about(subject, *variant_of(subject, **settings))
-    elif hasattr(subject, "_engine") and not settings:
+    elif hasattr(subject, "describe_step") and not settings:
         lines = _about_optimizer(subject)
     else:
         raise TypeError("`explain` takes a Rule and its settings, or a symstep optimizer alone.")
@@ -38,9 +38,9 @@ def explain(subject: Any, /, **settings: Any) -> Explanation:
 
 
 def _about_optimizer(optimizer: Any) -> Iterator[str]:
-    engine = optimizer._engine
+    step = optimizer.describe_step()
     alike: dict[tuple[Trace, KernelSignature], list[Any]] = {}
-    for bound in engine.bound_params(optimizer):
+    for bound in step.bound_params:
         alike.setdefault((bound.trace, bound.signature), []).append(bound)
     entries = (entry for entry in optimizer.state.values() if isinstance(entry, dict))
     held = sum(getattr(value, "nbytes", 0) for entry in entries for value in entry.values())
@@ -48,7 +48,7 @@ def _about_optimizer(optimizer: Any) -> Iterator[str]:
     for (trace, signature), bound_params in alike.items():
         names = [bound.label().removeprefix("parameter ") for bound in bound_params]
         more = f", and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-        rule, group = engine.rules[trace.name], optimizer.param_groups[bound_params[0].group]
+        rule, group = step.rules[trace.name], optimizer.param_groups[bound_params[0].group]
         heading, *rest = _about(rule, trace, signature, rule.bind(group).numbers)
         yield from ("", heading, f"Parameters: {', '.join(names[:_NAMES_SHOWN])}{more}", *rest)
 

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from symstep.codegen.ir import Fold, Space
 from symstep.codegen.program import Transfer
+from symstep.runtime.internals import copy_all
 
 from .batch import KernelBatch
 
 
 class Collective:
-    """Every rank of the group holds shares of the same sizes, in the same order."""
+    """One call on a process group, whose ranks all hold shares of the same sizes and order."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, process_group: Any) -> None:
+        self._ranks = process_group
         self._shares: dict[Fold, list[Tensor]] = {fold: [] for fold in Fold}
         self._absent: list[tuple[Tensor, float]] = []
         """The shares of empty shards, which no kernel writes."""
@@ -31,9 +32,9 @@ class Collective:
                 tensors, absent = [batch.column(transfer.ref)], []
             else:
                 tensors = [batch.workspace.of(transfer.ref, row) for row in range(len(adapters))]
-                absent = [x for x, h in zip(tensors, adapters, strict=True) if not h.local.numel()]
-            for group in adapters[0].process_groups(transfer.axes):
-                found.setdefault(group.group_name, cls(group))._shares[transfer.fold] += tensors
+                absent = [x for x, a in zip(tensors, adapters, strict=True) if not a.local.numel()]
+            for ranks in adapters[0].process_groups(transfer.axes):
+                found.setdefault(ranks.group_name, cls(ranks))._shares[transfer.fold] += tensors
             # The earliest collective of all, so that no result is overwritten.
             next(iter(found.values()))._absent += [(x, transfer.fold.identity) for x in absent]
         return list(found.values())
@@ -44,16 +45,14 @@ class Collective:
         sums, tensors = self._shares[Fold.SUM], self._shares[Fold.SUM] + self._shares[Fold.MAX]
         values = torch.cat([tensor.reshape(-1) for tensor in tensors])
         if len(sums) == len(tensors):
-            dist.all_reduce(values, group=self._group)
+            dist.all_reduce(values, group=self._ranks)
         else:  # A reduction by MAX could drop a NaN, and would be a second collective.
-            everyones = values.new_empty(self._group.size(), len(values))
-            dist.all_gather(list(everyones), values, group=self._group)
+            everyones = values.new_empty(self._ranks.size(), len(values))
+            dist.all_gather(list(everyones), values, group=self._ranks)
             summed = sum(tensor.numel() for tensor in sums)
             values = torch.cat([everyones[:, :summed].sum(0), everyones[:, summed:].amax(0)])
         results = values.split([tensor.numel() for tensor in tensors])
-        torch._foreach_copy_(
-            tensors, [r.view(t.shape) for r, t in zip(results, tensors, strict=True)]
-        )
+        copy_all(tensors, [r.view(t.shape) for r, t in zip(results, tensors, strict=True)])
 
 
 def gathered(
@@ -72,8 +71,8 @@ def gathered(
     for whole, shard, cut in zip(wholes, shards, axes, strict=True):
         # Along an axis that it is not cut on, an array is repeated, and counts only once.
         others = adapter.process_groups(tuple(set(adapter.sharded) - set(cut)))
-        if not any(group.rank() for group in others):
+        if not any(ranks.rank() for ranks in others):
             whole[(slice(None), *adapter.window(cut))] = shard
-    for group in adapter.process_groups(adapter.sharded):
-        dist.all_reduce(memory, group=group)
+    for ranks in adapter.process_groups(adapter.sharded):
+        dist.all_reduce(memory, group=ranks)
     return wholes

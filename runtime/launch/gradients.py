@@ -2,35 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress, repeat
-from operator import is_not
-from typing import Any, Protocol
+from operator import attrgetter, is_not
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from symstep.codegen.ir import GRADIENT
+from symstep.runtime.internals import tensor_check
 from symstep.runtime.params import layout
-from symstep.runtime.params.validity import address_of, tensor_check
 
 from .batch import KernelBatch
 
 Finder = Callable[[Tensor], Any]
 """Gives the gradient that a parameter is to be stepped by, or None."""
-
-
-class Gradients(Protocol):
-    stepped: list[Tensor]
-    """The parameters that had a gradient when last read."""
-
-    def __init__(self, batch: KernelBatch) -> None: ...
-
-    def read(self, find: Finder) -> Sequence[Any] | None:
-        """What must stay alive through the launches, or None if other kernels are due."""
+grad_of = attrgetter("grad")
+address_of = Tensor.data_ptr
 
 
 class NoGradients:
-    """For work that every parameter takes part in."""
+    """The reader for a task that needs no gradients, and covers every parameter."""
 
     def __init__(self, batch: KernelBatch) -> None:
         self.stepped = [bound.param for bound in batch.bound_params]
@@ -41,7 +33,7 @@ class NoGradients:
 
 
 class DenseGradients:
-    """Checks in full only when their pattern, shapes or strides change. Keeps none alive."""
+    """Reads a batch's gradients. It checks them in full only when their form changes."""
 
     def __init__(self, batch: KernelBatch) -> None:
         self._batch = batch
@@ -52,8 +44,10 @@ class DenseGradients:
         self._relaid: list[int] = []
         self._last_addresses: list[int] | None = None
         self.stepped: list[Tensor] = []
+        """The parameters that had a gradient when last read."""
 
     def read(self, find: Finder) -> Sequence[Any] | None:
+        """What must stay alive through the launches, or None if other kernels are due."""
         grads = self._adapters[0].local_gradients(list(map(find, self._params)), self._adapters)
         present = list(map(is_not, grads, repeat(None)))
         found = list(compress(grads, present))
@@ -89,5 +83,6 @@ class DenseGradients:
 
 
 def laid_like(grad: Tensor, param: Tensor) -> Tensor:
+    """A dense copy of a gradient, with its parameter's strides."""
     dense = torch.empty_strided(param.shape, param.stride(), dtype=grad.dtype, device=grad.device)
     return dense.zero_().add_(grad.detach()) if grad.is_sparse else dense.copy_(grad.detach())

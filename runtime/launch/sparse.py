@@ -15,6 +15,7 @@ from symstep.codegen.ir import GRADIENT, ROWS
 from symstep.codegen.signature import KernelSignature, Rows, shape_for
 from symstep.codegen.tasks import Contribution, Probe
 from symstep.rules.language import RuleError
+from symstep.runtime.internals import sparse_parts
 from symstep.runtime.params.bind import BoundParam
 
 from .batch import KernelBatch
@@ -31,7 +32,7 @@ def choose_rows(
     probes: tuple[Probe, ...],
     backend: str,
 ) -> KernelSignature:
-    """The bound parameter's storage, with the rows to visit. With none, the gradient is made dense."""
+    """Its signature, with the rows to visit. With none, the gradient is made dense."""
     trace, signature, param = bound.trace, bound.signature, bound.param
     obstacle = sparsity.why_not_lazy(trace, contributions)
     obstacle = obstacle if param.is_contiguous() else "the parameter is not contiguous"
@@ -46,9 +47,9 @@ def choose_rows(
         rows = Rows.LISTED
     else:
         is_wide = prod(param.shape[signature.sparse_dims :]) >= _SHORTEST_PAIRED_ROW
-        is_plain = param.is_contiguous() and not (trace.uses_axes or trace.uses_matrices)
-        is_plain &= signature.sparse_dims == 1 or not signature.encodings
-        if not (is_wide and is_plain and backend != "torch"):
+        can_pair = param.is_contiguous() and not (trace.uses_axes or trace.uses_matrices)
+        can_pair &= signature.sparse_dims == 1 or not signature.encodings
+        if not (is_wide and can_pair and backend != "torch"):
             return signature
         rows = Rows.ALL
     shape = shape_for(trace, param.shape, is_tiled=True)
@@ -56,12 +57,16 @@ def choose_rows(
 
 
 class Listed(NamedTuple):
+    """A sparse gradient as the kernels read it."""
+
     values: Tensor
     rows: Tensor
     """For `LISTED`, each value's row. For `ALL`, each row's value, or -1."""
 
 
 class SparseGradients:
+    """As `DenseGradients`, for sparse ones, which are checked in full on every step."""
+
     def __init__(self, batch: KernelBatch) -> None:
         self._batch = batch
         self._rows = next((tiling.rows for tiling in batch.program.columns.tilings), None)
@@ -85,20 +90,19 @@ class SparseGradients:
 
     def _pair(self, grad: Tensor, bound: BoundParam) -> Listed:
         param, sizes = bound.param, grad.shape[: grad.sparse_dim()]
-        indices = grad._indices()
+        indices, _ = sparse_parts(grad)
         if indices.numel():
-            ranges = zip(*(bound.tolist() for bound in indices.aminmax(dim=1)), sizes, strict=True)
+            ranges = zip(*(limit.tolist() for limit in indices.aminmax(dim=1)), sizes, strict=True)
             if not all(low >= 0 and high < size for low, high, size in ranges):
                 raise ValueError(
                     f"The sparse gradient of {bound.label()} has an index out of range."
                 )
         if not self._rows:
             return Listed(laid_like(grad, param), indices[0, :0])
-        grad = grad.coalesce()
-        rows, *inner = grad._indices()
+        (rows, *inner), values = sparse_parts(grad.coalesce())
         for index, size in zip(inner, sizes[1:], strict=True):
             rows = rows * size + index
         if self._rows is Rows.ALL:
             numbers = torch.arange(len(rows), device=rows.device)
             rows = rows.new_full((sizes.numel(),), -1).index_copy_(0, rows, numbers)
-        return Listed(grad._values().contiguous(), rows.contiguous())
+        return Listed(values.contiguous(), rows.contiguous())

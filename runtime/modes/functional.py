@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from symstep.codegen.emit.spelling import Purpose
 from symstep.codegen.tasks import View
@@ -14,6 +13,7 @@ from symstep.rules.language.keywords import refuse_unknown
 from symstep.rules.language.rule import require_rule
 from symstep.runtime.backends.torch import pure
 from symstep.runtime.backends.torch.library import seed_of
+from symstep.runtime.internals import pytree
 
 Tree = Any
 """A tensor, or lists, tuples and dicts of them."""
@@ -50,7 +50,7 @@ class Functional:
             )
         jobs, tree = self._jobs(weights, gradients, state, hyperparameters)
         results = pure.run(jobs, Purpose.DIFFERENTIATING)
-        new = map(_like, (r.weight for r in results), pytree.tree_leaves(weights))
+        new = map(_like, (r.weight for r in results), pytree().tree_leaves(weights))
         return tree.unflatten(new), tree.unflatten([r.state for r in results])
 
     def view(self, name: str, weights: Tree, state: Tree, /, **hyperparameters: Any) -> Tree:
@@ -62,7 +62,7 @@ class Functional:
             raise ValueError(f"There is no view {name!r}. Rule {self.rule.name!r} has {known}.")
         results = pure.run([jobs[n] for n in having], Purpose.DIFFERENTIATING, View(name))
         viewed = {n: result.weight for n, result in zip(having, results, strict=True)}
-        pairs = enumerate(pytree.tree_leaves(weights))
+        pairs = enumerate(pytree().tree_leaves(weights))
         return tree.unflatten([_like(viewed[n], w) if n in viewed else w for n, w in pairs])
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ class Functional:
         refuse_unknown(given, self.rule.keywords, self.rule.name)
         for name, value in given.items():
             # A tensor's value may be out of reach under a transform.
-            if not any(isinstance(x, Tensor) for x in pytree.tree_leaves(value)):
+            if not any(isinstance(x, Tensor) for x in pytree().tree_leaves(value)):
                 self.rule.keywords[name].check_range(value)
         return self._defaults | dict(given)
 
@@ -82,7 +82,7 @@ class Functional:
         values = self._values(given)
         binding = self.rule.bind(values)
         numbers = pure.with_inputs(binding.numbers, values)
-        leaves, tree = pytree.tree_flatten(weights)
+        leaves, tree = pytree().tree_flatten(weights)
         columns = leaves, _arranged(gradients, tree, "gradients"), _arranged(state, tree, "state")
         jobs = []
         for position, (w, g, entry) in enumerate(zip(*columns, strict=True)):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from symstep.runtime import cuda
+from symstep.runtime.internals import after_backward, tensor_without_memory
 from symstep.runtime.launch.gradients import Finder
 
 BUCKETS = 16
@@ -20,12 +21,6 @@ _STEPPERS: "weakref.WeakSet[BackwardStepper]" = weakref.WeakSet()
 
 class Spent(Tensor):
     """Stands in for a freed gradient, so that code which needs it fails and does not skip it."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def like(cls, grad: Tensor) -> "Spent":
-        return Tensor._make_wrapper_subclass(cls, grad.shape, dtype=grad.dtype, device=grad.device)
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **keywords: Any) -> NoReturn:
@@ -42,7 +37,7 @@ class Spent(Tensor):
 
 
 class BackwardStepper:
-    """`step` is a method of the optimizer, which the hooks do not keep alive."""
+    """Gathers gradients in autograd's hooks, and steps each bucket. It holds `step` weakly."""
 
     def __init__(self, step: Callable[[Finder], None]) -> None:
         self.is_paused = False
@@ -57,7 +52,7 @@ class BackwardStepper:
         weakref.finalize(self, _remove, self._hooks)
 
     def watch(self, params: Iterable[Tensor]) -> None:
-        """Those that are frozen now, and thaw later, are left to `step()` for once."""
+        """Hook the parameters. One that is frozen now, and thaws, is left to `step()` once."""
         wanted = {p: None for p in params if p.requires_grad and not torch.nn.parameter.is_lazy(p)}
         if wanted.keys() == self._hooks.keys():
             return
@@ -99,12 +94,12 @@ class BackwardStepper:
                 "the parameters during passes that must not move them, as a GAN's generator pass."
             )
         with self._lock:
-            param.grad = Spent.like(grad)
+            param.grad = tensor_without_memory(Spent, grad)
             self._arrived[param] = grad, cuda.stream_of(grad)
             self._arrived_bytes += param.nbytes
             if self._arrived_bytes >= self._bucket_bytes:
                 self._flush()
-            torch.autograd.Variable._execution_engine.queue_callback(partial(self._end, param))
+            after_backward(partial(self._end, param))
 
     def _end(self, param: Tensor) -> None:
         """Runs after a whole pass. No step need follow one that raised, as on Ctrl-C."""

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from symstep.runtime import cuda
+from symstep.runtime.internals import copy_all
 from symstep.runtime.launch.gradients import Finder
 from symstep.runtime.params import layout
 from symstep.runtime.params.adapters import Adapter, is_dtensor
+from symstep.runtime.params.bind import BoundParam
 
 BUCKET_BYTES = 2**26
 
 
 class HostAdapter(Adapter):
-    """A mirror of a parameter and of its gradient."""
+    """For an offloaded parameter: copies of it and of its gradient in host memory."""
 
     kind = "host"
 
@@ -25,10 +27,7 @@ class HostAdapter(Adapter):
 
     @staticmethod
     def local_gradients(grads: list[Any], adapters: list[Any]) -> list[Any]:
-        return [
-            None if g is None else adapter.gradient
-            for g, adapter in zip(grads, adapters, strict=True)
-        ]
+        return [None if g is None else x.gradient for g, x in zip(grads, adapters, strict=True)]
 
 
 def _mirror(param: Tensor, dtype: torch.dtype) -> Tensor:
@@ -37,19 +36,21 @@ def _mirror(param: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", pin_memory=is_pinned)
 
 
-class _PlainLink:
-    """For a device without streams."""
+class _BlockingLink:
+    """As `cuda.Link`, for a device without streams."""
 
     def fetch(self, hosts: list[Tensor], sources: list[Tensor]) -> Callable[[], None]:
-        return lambda: torch._foreach_copy_(hosts, sources)
+        return lambda: copy_all(hosts, sources)
 
     def send(self, targets: list[Tensor], hosts: list[Tensor]) -> None:
-        torch._foreach_copy_(targets, hosts)
+        copy_all(targets, hosts)
 
     def finish(self) -> None: ...
 
 
 class Offload:
+    """Keeps the host copies of an optimizer's parameters, and moves them for each step."""
+
     def __init__(self) -> None:
         self._adapters: dict[Tensor, HostAdapter] = {}
         self._links: dict[torch.device, Any] = {}
@@ -59,7 +60,7 @@ class Offload:
 
     def adapter_for(self, param: Tensor, label: Callable[[], str]) -> HostAdapter:
         if is_dtensor(param) or param.is_complex():
-            raise ValueError(f"offload=True needs plain, real parameters, unlike {label()}.")
+            raise ValueError(f"offload=True cannot step {label()}, a DTensor or a complex tensor.")
         layout.check_parameter(param, label)
         adapter = self._adapters.get(param)
         if not adapter or _form(adapter.local) != _form(param):
@@ -69,7 +70,7 @@ class Offload:
     @torch.no_grad()
     def run(
         self,
-        adapters: Sequence[Any],
+        bound_params: Sequence[BoundParam],
         find: Finder | None,
         work: Callable[[Finder], None],
         at_once: bool = False,
@@ -80,28 +81,23 @@ class Offload:
         no gradients covers every parameter, and so waits for them all.
         """
         cuda.refuse_capture("offloaded state is stepped by the CPU")
+        adapters: list[Any] = [bound.adapter for bound in bound_params]
         grads = {adapter: find(adapter.param) if find else None for adapter in adapters}
         due = [adapter for adapter, grad in grads.items() if grad is not None or not find]
         for adapter in due if find else ():
             _prepare(adapter, grads[adapter])
         arrivals = []
         for bucket in _buckets(due):
-            hosts = [adapter.local for adapter in bucket] + [
-                adapter.gradient for adapter in bucket if find
-            ]
-            sources = [adapter.param for adapter in bucket] + [
-                grads[adapter] for adapter in bucket if find
-            ]
+            hosts = [x.local for x in bucket] + [x.gradient for x in bucket if find]
+            sources = [x.param for x in bucket] + [grads[x] for x in bucket if find]
             arrivals.append((bucket, self._link(bucket).fetch(hosts, sources)))
         try:
-            for batch in [arrivals] if at_once or not find else ([arrival] for arrival in arrivals):
-                for _, wait in batch:
+            for part in [arrivals] if at_once or not find else ([arrival] for arrival in arrivals):
+                for _, wait in part:
                     wait()
-                work(
-                    {adapter.param: grads[adapter] for bucket, _ in batch for adapter in bucket}.get
-                )
-                for bucket, _ in batch:
-                    self._link(bucket).send([h.param for h in bucket], [h.local for h in bucket])
+                work({x.param: grads[x] for bucket, _ in part for x in bucket}.get)
+                for bucket, _ in part:
+                    self._link(bucket).send([x.param for x in bucket], [x.local for x in bucket])
         finally:
             for link in self._links.values():
                 link.finish()
@@ -109,7 +105,7 @@ class Offload:
     def _link(self, bucket: list[HostAdapter]) -> Any:
         device = bucket[0].param.device
         if device not in self._links:
-            self._links[device] = cuda.Link(device) if device.type == "cuda" else _PlainLink()
+            self._links[device] = cuda.Link(device) if device.type == "cuda" else _BlockingLink()
         return self._links[device]
 
 

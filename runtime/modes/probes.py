@@ -16,7 +16,7 @@ STATISTICS = {function.__name__: function for function in (mean, rms, norm, tota
 
 
 class Probes:
-    """Each is a name such as "trust", which stands for its mean, or such as "rms(update)"."""
+    """An optimizer's probes, by label: "rms(update)", or a name alone for its mean."""
 
     def __init__(self, labels: Iterable[Any] = ()) -> None:
         self._wanted = {label: _parse(label) for label in labels}

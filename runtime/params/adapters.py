@@ -1,19 +1,23 @@
-"""Where a parameter's values are for the kernels: in one plain, real, dense tensor."""
+"""Adapters show each kind of parameter to the kernels as one real, dense `torch.Tensor`."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from symstep.rules.language.trace import Shape
+from symstep.runtime.internals import shard_of
 
 Axes = tuple[int, ...]
 
 
 class Adapter:
-    """An ordinary parameter is its own adapter. `axes` are those that state shares with it."""
+    """For a parameter that kernels can step as it is. `local` is the tensor that they step.
+
+    In the methods, `axes` are those of the parameter that a tensor of state has too.
+    """
 
     kind: Hashable = None
     """Tensors of one batch agree on it."""
@@ -28,7 +32,7 @@ class Adapter:
 
     @staticmethod
     def local_gradients(grads: list[Any], adapters: list[Any]) -> list[Any]:
-        """For all of a batch at once, since this is on the way of every step."""
+        """The gradients as the kernels read them. It takes a whole batch, to be quick."""
         return grads
 
     def local_shape(self, shape: Shape, axes: Axes) -> Shape:
@@ -51,7 +55,7 @@ class Adapter:
 
 
 class ComplexAdapter(Adapter):
-    """As in torch, a complex number is two real ones along a last axis."""
+    """For a complex parameter. As in torch, each number is two reals along a last axis."""
 
     kind = "complex"
 
@@ -88,19 +92,10 @@ def bits_of(tensor: Tensor) -> Tensor:
 
 def local_of(tensor: Any) -> Tensor:
     """This rank's shard of a DTensor, and any other tensor itself."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return shard_of(tensor) if is_dtensor(tensor) else tensor
 
 
 def is_dtensor(tensor: Any) -> bool:
     """The module is slow to import, and there is no DTensor until someone has."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def adapter_for(param: Tensor, label: Callable[[], str]) -> Adapter:
-    if is_dtensor(param):
-        from .dtensor import DTensorAdapter
-
-        return DTensorAdapter(param, label)
-    is_pairs = param.is_complex() and param.layout is torch.strided and not param.is_conj()
-    return ComplexAdapter(param) if is_pairs else Adapter(param)

@@ -1,4 +1,4 @@
-"""The parameters as the runtime sees them: each with its variant of its rule, and its storage."""
+"""Bind each parameter to its adapter, its variant of its rule, and its kernel signature."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,12 +19,15 @@ from symstep.codegen.signature import KernelSignature, shape_for
 from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.errors import suggestion
 from symstep.runtime.groups import Group, bind, label
+from symstep.runtime.internals import is_of_fsdp1
 
 from . import layout
-from .adapters import Adapter, adapter_for
+from .adapters import Adapter, ComplexAdapter, is_dtensor
 
 
 class GradientKind(NamedTuple):
+    """What a kernel must know about a gradient."""
+
     dtype: Any
     sparse_dims: int
 
@@ -35,7 +38,7 @@ class GradientKind(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BoundParam:
-    """A parameter that takes part in steps."""
+    """A parameter, with all that chooses its kernels."""
 
     adapter: Adapter
     group: int
@@ -75,14 +78,11 @@ class BoundParam:
     def has_model_wide_state(self) -> bool:
         return any(spec.scope is Scope.MODEL for spec in self.program.state)
 
-    @property
-    def gradient_kind(self) -> GradientKind:
-        return GradientKind(getattr(torch, self.signature.gradient), self.signature.sparse_dims)
-
     def takes(self, grad: Tensor) -> bool:
-        """Whether this bound parameter's kernels read such a gradient. Raises if none could."""
+        """Whether its kernels read such a gradient. Raises if none could."""
         layout.check_gradient(grad, self.local, self.label)
-        return GradientKind.of(grad) == self.gradient_kind
+        expected = getattr(torch, self.signature.gradient), self.signature.sparse_dims
+        return GradientKind.of(grad) == expected
 
     @contextmanager
     def blamed(self, equation: str = "") -> Iterator[None]:
@@ -91,9 +91,9 @@ class BoundParam:
             yield
         except RuleError as error:
             trace = self.trace
-            refs = {a.symbol.name: a.location for a in trace.assignments}
+            locations = {a.symbol.name: a.location for a in trace.assignments}
             problem = f"in the equation for `{equation}`, " * bool(equation) + error.problem
-            placed = RuleError(problem, refs.get(equation, trace.location), trace.name)
+            placed = RuleError(problem, locations.get(equation, trace.location), trace.name)
             raise _about(placed, self.label(), self.param) from error.__cause__
 
 
@@ -102,14 +102,23 @@ def _about(error: RuleError, name: str, param: Tensor) -> RuleError:
     return RuleError(problem, error.location, error.rule)
 
 
+def adapter_for(param: Tensor, label: Callable[[], str]) -> Adapter:
+    if is_dtensor(param):
+        from .dtensor import DTensorAdapter
+
+        return DTensorAdapter(param, label)
+    is_pairs = param.is_complex() and param.layout is torch.strided and not param.is_conj()
+    return ComplexAdapter(param) if is_pairs else Adapter(param)
+
+
 @dataclass
 class Binder:
-    """Finds the bound parameters of an optimizer's groups."""
+    """Binds and checks the parameters of an optimizer's groups."""
 
     rules: dict[str, Rule] = field(default_factory=dict)
     adapter_for: Callable[[Tensor, Callable[[], str]], Adapter] = adapter_for
     takes_frozen: bool = False
-    """Otherwise a frozen parameter is no bound parameter until it gets a gradient."""
+    """Otherwise a frozen parameter is left out until it gets a gradient."""
     is_flattened: bool = False
     last_gradients: dict[Tensor, GradientKind] = field(default_factory=dict)
     positions: dict[Tensor, int] = field(default_factory=dict)
@@ -118,7 +127,7 @@ class Binder:
     def bound_params(
         self, groups: Sequence[Group], state: Mapping[Tensor, Any], first_group: int = 0
     ) -> list[BoundParam]:
-        bound_params = []
+        found = []
         position = sum(len(group["params"]) for group in groups[:first_group]) - 1
         for number, group in enumerate(groups[first_group:], first_group):
             binding, rule = bind(group, self.rules), self.rules[group["rule"]]
@@ -140,11 +149,9 @@ class Binder:
                     raise _about(error, name(), param) from error.__cause__
                 at = self.positions.get(param, position)
                 is_flat = self.is_flattened or is_of_fsdp1(param)
-                bound_params.append(
-                    BoundParam(adapter, number, at, name, trace, signature, is_flat)
-                )
+                found.append(BoundParam(adapter, number, at, name, trace, signature, is_flat))
             _check_named_state(group["state_format"], rule, list(traces.values()))
-        return bound_params
+        return found
 
     def _takes_part(self, param: Tensor, state: Mapping[Tensor, Any]) -> bool:
         if torch.nn.parameter.is_lazy(param):
@@ -189,10 +196,6 @@ class Binder:
 
 
 _shared = lru_cache(maxsize=1024)(KernelSignature)
-
-
-def is_of_fsdp1(param: Tensor) -> bool:
-    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
 def index_dims(adapter: Adapter) -> list[tuple[int, int, int]]:

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from symstep.rules.language.trace import Shape
+from symstep.runtime.internals import dtensor_around, shard_of, shard_shape_and_offsets
 
 from . import layout
 from .adapters import Adapter, Axes
@@ -20,7 +17,7 @@ from .adapters import Adapter, Axes
 
 class DTensorAdapter(Adapter):
     def __init__(self, param: Any, label: Callable[[], str]) -> None:
-        super().__init__(param, param._local_tensor)
+        super().__init__(param, shard_of(param))
         self.shape = tuple(param.shape)
         self._mesh, self._placements = self.kind = param.device_mesh, tuple(param.placements)
         self._axes = [getattr(placement, "dim", None) for placement in self._placements]
@@ -29,7 +26,7 @@ class DTensorAdapter(Adapter):
             raise ValueError(f"{label()} is a partial DTensor. Shard it or replicate it.")
         if self._mesh.get_coordinate() is None:
             raise ValueError(f"{label()} lies on a mesh that this rank is not part of.")
-        size, self.offsets = compute_local_shape_and_global_offset(param.shape, *self.kind)
+        size, self.offsets = shard_shape_and_offsets(param)
         if self.local.numel() != torch.Size(size).numel():
             raise ValueError(f"{label()} is not cut as its placements say.")
         if not self.local.numel():  # FSDP2 gives an empty shard one axis.
@@ -43,8 +40,8 @@ class DTensorAdapter(Adapter):
         return [
             grad
             if grad is None
-            else grad._local_tensor
-            if type(grad) is DTensor and grad._spec.placements == placements
+            else shard_of(grad)
+            if type(grad) is DTensor and grad.placements == placements
             else adapter._local_gradient(grad)
             for grad, adapter in zip(grads, adapters, strict=True)
         ]
@@ -64,16 +61,13 @@ class DTensorAdapter(Adapter):
         return placed == (self._mesh, self._placed(axes))
 
     def expose(self, local: Tensor, shape: Shape, axes: Axes) -> Tensor:
-        """Not by `from_local`, which would move offloaded state to the mesh's device."""
-        strides = tuple(layout.strides_for(shape, layout.axis_order(local)))
-        meta = TensorMeta(torch.Size(shape), strides, local.dtype)
-        spec = DTensorSpec(self._mesh, tuple(self._placed(axes)), tensor_meta=meta)
+        strides = layout.strides_for(shape, layout.axis_order(local))
         with torch.inference_mode(False):
-            return DTensor(local, spec, requires_grad=False)
+            return dtensor_around(local, self._mesh, self._placed(axes), shape, strides)
 
     def localise(self, state: Any, axes: Axes) -> Tensor:
         if self.is_exposed(state, axes):
-            return state._local_tensor
+            return shard_of(state)
         return super().localise(state, axes)[self.window(axes)]
 
     def _placed(self, axes: Axes) -> Sequence[Any]:
@@ -84,7 +78,7 @@ class DTensorAdapter(Adapter):
         """Tensor parallelism leaves some gradients as partial sums."""
         if not isinstance(grad, DTensor):
             raise ValueError("The gradient of a DTensor parameter must be a DTensor.")
-        return grad.redistribute(self._mesh, self._placements)._local_tensor
+        return shard_of(grad.redistribute(self._mesh, self._placements))
 
 
 def on_any_rank(verdicts: dict[Any, bool]) -> dict[Any, bool]:
@@ -93,14 +87,7 @@ def on_any_rank(verdicts: dict[Any, bool]) -> dict[Any, bool]:
     for mesh in dict.fromkeys(p.device_mesh for p in verdicts if isinstance(p, DTensor)):
         params = [p for p in verdicts if isinstance(p, DTensor) and p.device_mesh == mesh]
         votes = torch.tensor([int(verdicts[p]) for p in params], device=mesh.device_type)
-        for group in mesh.get_all_groups():
-            dist.all_reduce(votes, group=group)
+        for ranks in mesh.get_all_groups():
+            dist.all_reduce(votes, group=ranks)
         agreed.update(zip(params, votes.bool().tolist(), strict=True))
     return agreed
-
-
-def reshard_modules() -> None:
-    """A parameter does not know its module, and resharding between passes harms no other."""
-    for module in list(_module_state_mapping):
-        if isinstance(module, FSDPModule):
-            module.reshard()

@@ -1,6 +1,6 @@
 """Flat buffers: tensors laid end to end, each with a storage object of its own.
 
-Plain views of one buffer would share a storage object. accelerate then saves only one of them,
+Ordinary views of one buffer would share a storage object. accelerate then saves only one of them,
 safetensors refuses them, and `torch.save` writes the whole buffer for each.
 """
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from symstep.runtime import cuda
 from symstep.runtime.groups import Group, label
+from symstep.runtime.internals import intercept_sharing, storage_users
 
 from .adapters import is_dtensor
 
@@ -26,6 +27,8 @@ _BUFFER = "_symstep_buffer"
 
 
 class Request(NamedTuple):
+    """A tensor to allocate."""
+
     shape: Sequence[int]
     strides: Sequence[int]
     dtype: torch.dtype
@@ -40,13 +43,13 @@ class Request(NamedTuple):
 
 def allocate(requests: Sequence[Request], alignment: int) -> Iterator[tuple[int, Tensor]]:
     """Yield each request's position with a tensor of zeros, one buffer at a time."""
-    for batch, size in _batches(requests, alignment):
+    for placed, size in _buffers(requests, alignment):
         with torch.inference_mode(False):
-            device = requests[batch[0][0]].device
+            device = requests[placed[0][0]].device
             buffer = torch.zeros(size + alignment, dtype=torch.uint8, device=device)
             storage, skip = buffer.untyped_storage(), -buffer.data_ptr() % alignment
             tensors = []
-            for position, offset in batch:
+            for position, offset in placed:
                 shape, strides, dtype, _, nbytes = requests[position]
                 if not nbytes:  # torch.save takes empty slices at one address for one storage.
                     empty = torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -54,7 +57,7 @@ def allocate(requests: Sequence[Request], alignment: int) -> Iterator[tuple[int,
                     continue
                 own = storage[skip + offset : skip + offset + nbytes]
                 setattr(own, _BUFFER, buffer)
-                own._share_cuda_ = _refuse_sharing
+                intercept_sharing(own, _refuse_sharing)
                 tensor = torch.empty(0, dtype=dtype, device=device).set_(own, 0, shape, strides)
                 tensors.append((position, tensor))
         yield from tensors
@@ -72,28 +75,23 @@ def _refuse_sharing() -> NoReturn:
     )
 
 
-def _batches(
+def _buffers(
     requests: Sequence[Request], alignment: int
 ) -> Iterator[tuple[list[tuple[int, int]], int]]:
+    """For each buffer: the position and the offset of its requests, and its size."""
     by_device: dict[torch.device, list[int]] = {}
     for position, request in enumerate(requests):
         by_device.setdefault(request.device, []).append(position)
     for positions in by_device.values():
-        batch: list[tuple[int, int]] = []
+        placed: list[tuple[int, int]] = []
         size = 0
         for position in positions:
-            if batch and size + requests[position].nbytes > LARGEST_BUFFER:
-                yield batch, size
-                batch, size = [], 0
-            batch.append((position, size))
+            if placed and size + requests[position].nbytes > LARGEST_BUFFER:
+                yield placed, size
+                placed, size = [], 0
+            placed.append((position, size))
             size += requests[position].nbytes + -requests[position].nbytes % alignment
-        yield batch, size
-
-
-def _check_movable(param: Tensor, name: str) -> None:
-    problem = _why_immovable(param)
-    if problem:
-        raise ValueError(f"flatten=True cannot move {name}: {problem}, or use flatten=False.")
+        yield placed, size
 
 
 def _why_immovable(param: Tensor) -> str | None:
@@ -110,7 +108,7 @@ def _why_immovable(param: Tensor) -> str | None:
         return "it is in shared memory, which other processes would stop seeing. Give it a clone"
     if not storage.resizable():
         return "its memory belongs to a NumPy array or a loaded file. Give it a clone"
-    if _users(param) > _users(torch.empty(1, device="cpu")):
+    if storage_users(param) > storage_users(torch.empty(1, device="cpu")):
         return (
             "another tensor shares its memory, such as a view, an earlier state_dict() or a live "
             "autograd graph. Build the optimizer first"
@@ -118,21 +116,17 @@ def _why_immovable(param: Tensor) -> str | None:
     return None
 
 
-def _users(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata)
-
-
 def flatten(groups: Sequence[Group], first_group: int, params: Sequence[Tensor]) -> None:
     """Move parameters into flat buffers. Those that another optimizer flattened stay there."""
     trained = set(params)
     for number, group in enumerate(groups[first_group:], first_group):
         for index, param in enumerate(group["params"]):
-            if param.requires_grad or param in trained:
-                _check_movable(param, label(groups, number, index))
-    moving = [
-        param for param in params if param.numel() and not hasattr(param.untyped_storage(), _BUFFER)
-    ]
+            if (param.requires_grad or param in trained) and (problem := _why_immovable(param)):
+                name = label(groups, number, index)
+                raise ValueError(
+                    f"flatten=True cannot move {name}: {problem}, or use flatten=False."
+                )
+    moving = [p for p in params if p.numel() and not hasattr(p.untyped_storage(), _BUFFER)]
     requests = [Request.like(param, param.dtype) for param in moving]
     for position, moved in allocate(requests, PARAMETER_ALIGNMENT):
         moved.copy_(moving[position].detach())

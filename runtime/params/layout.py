@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.formats.floats import STORED_AS
+from symstep.runtime.internals import is_symbolic_zero, sparse_parts
 
 DTYPE_NAMES = {getattr(torch, name): name for name in STORED_AS}
 
@@ -74,7 +75,7 @@ def check_parameter(param: Tensor, label: Callable[[], str]) -> None:
 
 
 def check_gradient(grad: Tensor, param: Tensor, label: Callable[[], str]) -> None:
-    values = grad._values() if grad.is_sparse else grad
+    values = sparse_parts(grad)[1] if grad.is_sparse else grad
     problem = why_unsupported(values)
     has_other_shape = grad.shape != param.shape and (grad.numel() or param.numel())
     if not problem and (has_other_shape or grad.device != param.device):
@@ -82,7 +83,7 @@ def check_gradient(grad: Tensor, param: Tensor, label: Callable[[], str]) -> Non
             f"is {list(grad.shape)} on {grad.device}, but the parameter is {list(param.shape)} "
             f"on {param.device}"
         )
-    if not problem and values.numel() and not (values._is_zerotensor() or values.data_ptr()):
+    if not problem and values.numel() and not (values.data_ptr() or is_symbolic_zero(values)):
         problem = "has had its memory freed"
     if problem:
         raise ValueError(f"The gradient of {label()} {problem}.")
@@ -90,8 +91,7 @@ def check_gradient(grad: Tensor, param: Tensor, label: Callable[[], str]) -> Non
 
 def holds_its_values(tensor: Tensor) -> bool:
     """False for lazy negations, symbolic zeros and storage that was resized away."""
-    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
-    return not is_lazy and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+    return not tensor.is_neg() and (tensor.data_ptr() != 0 or tensor.numel() == 0)
 
 
 def lies_like(tensor: Tensor, param: Tensor) -> bool:

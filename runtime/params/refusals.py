@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from symstep.codegen.ir import Space
 from symstep.rules.language import Rule, RuleError, nodes
 from symstep.runtime.callers import has_other_ranks
+from symstep.runtime.internals import is_of_fsdp1
 from symstep.runtime.options import Options
 
-from .bind import BoundParam, is_of_fsdp1
+from .bind import BoundParam
 
 _FLATTENERS = "FSDP1 and DeepSpeed hand the optimizer flat partitions"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Slice(torch.nn.Parameter):
-    """Its gradient is always a view of the flat one, so clearing it fills that view with zeros."""
+    """A part of the flat weights. Its gradient is a part of the flat one, and is cleared to 0."""
 
     _flat: tuple[Tensor, Tensor | None]
     _span: slice

@@ -13,6 +13,7 @@ from symstep.codegen.formats.encodings import LOW, RESIDUAL_KEY, Encoding, Part,
 from symstep.codegen.ir import DType, Scope, Space
 from symstep.codegen.program import StateSpec
 from symstep.rules.language.trace import STEP_KEY, Shape
+from symstep.runtime.internals import version_of
 from symstep.runtime.params import flat, layout
 from symstep.runtime.params.adapters import Axes, is_dtensor, local_of
 from symstep.runtime.params.bind import BoundParam, scalar_device
@@ -167,12 +168,12 @@ def _model_wide(
 def marks(entry: ParamState) -> ParamState:
     """What tells later whether an entry's tensors were replaced or written from outside."""
     tensors = ((key, value) for key, value in entry.items() if isinstance(value, Tensor))
-    return {key: (x, local_of(x)._version) for key, x in tensors if not x.is_inference()}
+    return {key: (x, version_of(local_of(x))) for key, x in tensors if not x.is_inference()}
 
 
 def is_untouched(entry: ParamState, key: str, last_seen: ParamState) -> bool:
     seen, version = last_seen.get(key, (None, None))
-    return seen is not None and entry[key] is seen and local_of(seen)._version == version
+    return seen is not None and entry[key] is seen and version_of(local_of(seen)) == version
 
 
 def _settle_flags(entry: ParamState, specs: Sequence[StateSpec], last_seen: ParamState) -> None:

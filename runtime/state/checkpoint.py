@@ -9,7 +9,7 @@ from torch import Tensor
 from symstep.codegen.formats.encodings import RESIDUAL_KEY
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
-from symstep.runtime.groups import MUST_APPLY, Group, plain
+from symstep.runtime.groups import MUST_APPLY, Group, as_builtin
 from symstep.runtime.params.bind import Binder, BoundParam
 
 from . import template
@@ -36,7 +36,7 @@ def pack(state: Mapping[Any, Any], groups: Sequence[Group]) -> dict[str, Any]:
     """torch's layout, with numbers for parameters. Those that have left the groups are left out."""
     numbers: dict[Tensor, int] = {}
     packed = [
-        {key: plain(value) for key, value in group.items() if key != "params"}
+        {key: as_builtin(value) for key, value in group.items() if key != "params"}
         | {"params": [numbers.setdefault(param, len(numbers)) for param in group["params"]]}
         for group in groups
     ]
@@ -81,9 +81,9 @@ def restore(
             offered.require_int8_state(side, state)
     is_foreign = ["rule" not in saved for saved in saved_groups]
     bound_params = [
-        m
-        for m in candidates
-        if holds_state(m, state) or (is_foreign[m.group] and state.get(m.param))
+        x
+        for x in candidates
+        if holds_state(x, state) or (is_foreign[x.group] and state.get(x.param))
     ]
     for bound in bound_params:
         check_keys(state[bound.param], bound, rules, is_foreign[bound.group])

@@ -8,7 +8,7 @@ from torch import Tensor
 from symstep.rules.language.trace import STEP_KEY
 from symstep.runtime.params.bind import BoundParam
 
-from .allocate import ParamState, State, conformed, marks
+from .allocate import ParamState, State, conformed, holds_state, marks
 
 
 class StateKeeper:
@@ -31,8 +31,13 @@ class StateKeeper:
         shown = {p: e for p, e in state.items() if isinstance(p, Tensor) and isinstance(e, dict)}
         return {p: self._hidden.get(p, {}) | shown.get(p, {}) for p in (*shown, *self._hidden)}
 
+    def holding(self, bound_params: Sequence[BoundParam], state: State) -> list[BoundParam]:
+        """Those of the parameters that have some of their rule's state."""
+        entries = self.entries(state)
+        return [bound for bound in bound_params if holds_state(bound, entries)]
+
     def conform(self, bound_params: Sequence[BoundParam], state: State) -> dict[Tensor, ParamState]:
-        """Give each bound parameter a complete entry in the form that its kernels need, and return those."""
+        """Give each parameter a whole entry in the form that its kernels need, and return those."""
         entries = conformed(bound_params, self.entries(state), self._last_seen)
         self._last_seen = {p: e for p, e in self._last_seen.items() if p in state}
         for bound in bound_params:
@@ -46,7 +51,7 @@ class StateKeeper:
             self.put(bound, dict(state[bound.param]), state)
 
     def put(self, bound: BoundParam, entry: ParamState, state: State) -> None:
-        """The order is such that an interrupt never leaves state without its flag."""
+        """Replace an entry, in such an order that an interrupt leaves no state without its flag."""
         param, hidden = bound.param, self._hidden_keys(bound)
         if hidden:
             self._hidden[param] = {key: entry[key] for key in hidden if key in entry}

@@ -28,7 +28,7 @@ ADVICE = (
 
 
 class Template:
-    """Lasts from the first request until the next step or load."""
+    """The offered state, from the first request until the next step or load."""
 
     def __init__(self) -> None:
         self.state: dict[Any, Any] = {}
@@ -40,7 +40,7 @@ class Template:
     def offer(
         self, bound_params: Sequence[BoundParam], before: Mapping[Any, Any], after: Any
     ) -> None:
-        self.fresh |= {m.param: m for m in bound_params if not holds_state(m, before)}
+        self.fresh |= {x.param: x for x in bound_params if not holds_state(x, before)}
         for bound in bound_params:  # An earlier request may have been filled since.
             earlier, entry = self._marks.get(bound.param, {}), after[bound.param]
             kept = {key: mark for key, mark in earlier.items() if mark[0] is entry.get(key)}
@@ -65,7 +65,7 @@ class Template:
     ) -> None:
         """Refuse a load that filled some state for no parameter whose keys depend on the format."""
         is_missing: dict[str, bool] = {}
-        for bound in (m for m in bound_params if m.param in self._marks and m.local.numel()):
+        for bound in (x for x in bound_params if x.param in self._marks and x.local.numel()):
             for spec in (spec for spec in bound.program.state if type(spec.encoding) is Codes):
                 if is_missing.get(spec.key, True):
                     is_missing[spec.key] = self._lacks(bound, spec, state.get(bound.param, {}))
@@ -85,6 +85,6 @@ class Template:
 
 
 def has_loaded_groups(saved: Sequence[Group], live: Sequence[Group]) -> bool:
-    """A number that was read from a file is another object, even if it is equal."""
+    """Whether groups were read from a file, whose numbers are equal but other objects."""
     pairs = ((x, b.get(key)) for a, b in zip(saved, live, strict=False) for key, x in a.items())
     return any(type(x) is type(y) is float and x == y and x is not y for x, y in pairs)

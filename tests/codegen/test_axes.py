@@ -11,8 +11,7 @@ from support import assert_close, assert_same, parameters, run, snapshot
 
 import symstep
 from symstep import RuleError, call, matmul, mean, norm, reshape, rule, rules, transpose, where
-from symstep.codegen.compiler import STEP
-from symstep.runtime import plan
+from symstep.runtime.planning import batching
 
 REFERENCES = {
     "total": lambda x, axes: x.sum(axes, keepdim=True),
@@ -64,7 +63,7 @@ def test_nan_stays_in_its_row(backend):
 def test_tensors_of_different_shapes_share_their_launches():
     optimizer = symstep.optim.Adafactor(parameters([(40 + n, 300 - 7 * n) for n in range(20)]))
     run(optimizer)
-    assert len(optimizer._engine.plans[STEP].batches) == 1
+    assert len(optimizer.describe_step().plan.batches) == 1
 
 
 def test_rounding_noise_is_the_same_in_tiled_and_flat_stages(backend):
@@ -90,7 +89,7 @@ def whitened(w, g, s, *, beta=0.5):
 
 
 def test_matrix_state_and_torch_calls_with_paused_tensors_in_small_batches(backend, monkeypatch):
-    monkeypatch.setattr(plan, "LARGEST_MATRIX_BATCH", {"cpu": 50, "other": 50})
+    monkeypatch.setattr(batching, "LARGEST_MATRIX_BATCH", {"cpu": 50, "other": 50})
     params = parameters([(3, 8), (3, 8), (3, 8), (4, 4), (3, 2, 2, 2)], torch.float64)
     params[-1].data = params[-1].data.to(memory_format=torch.channels_last)
     expected, moments = [p.detach().clone() for p in params], [0] * len(params)

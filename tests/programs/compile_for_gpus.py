@@ -17,7 +17,6 @@ import torch
 import triton
 
 import symstep
-from symstep.codegen.compiler import STEP
 from symstep.codegen.ir import ARRAYS, ELEMENT, Space
 from symstep.codegen.launch_config import DEFAULT_CONFIGS
 from symstep.codegen.tiling import FLAT
@@ -133,7 +132,7 @@ def compile_and_launch(rule, dtype=torch.float32, is_permuted=False, is_sparse=F
     optimizer = symstep.Optimizer([p], rule, **settings)
     launches.clear()
     optimizer.step()
-    plan = optimizer._engine.plans[STEP]
+    plan = optimizer.describe_step().plan
     pairs = zip(plan.batches[0].program.kernels, plan._launchers[0]._kernels, strict=True)
     fused = [(stage, kernel) for stage, kernel in pairs if kernel]
     for (stage, _), programs in zip(fused, launches, strict=True):

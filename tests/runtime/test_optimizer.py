@@ -20,7 +20,6 @@ from support import (
 
 import symstep
 from symstep import rules
-from symstep.codegen.compiler import STEP
 from symstep.runtime.backends import cache, choice
 
 
@@ -43,14 +42,14 @@ def test_groups_have_their_own_hyperparameters_and_options(backend):
 def test_any_hyperparameter_may_change_on_any_step_without_a_recompile(backend):
     ours, theirs = twins("AdamW", backend, betas=[0.9, 0.99])
     run(ours, theirs)
-    plan, kernels = ours._engine.plans[STEP], len(cache._loaded)
+    plan, kernels = ours.describe_step().plan, len(cache._loaded)
     for step in range(5):
         for optimizer in (ours, theirs):
             group = optimizer.param_groups[0]
             group.update(lr=np.float64(0.01 * step), eps=10.0**-step, weight_decay=step % 2)
             group["betas"] = (0.1 * step, 0.9)
         run(ours, theirs)
-    assert (ours._engine.plans[STEP], len(cache._loaded)) == (plan, kernels)
+    assert (ours.describe_step().plan, len(cache._loaded)) == (plan, kernels)
     assert_close(params_of(ours), params_of(theirs))
 
 

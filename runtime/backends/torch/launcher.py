@@ -9,6 +9,7 @@ from torch import Tensor
 
 from symstep.codegen.ir import ARRAYS, Fold, Op, Ref, Space
 from symstep.codegen.program import Stage
+from symstep.runtime.internals import copy_all
 from symstep.runtime.launch.batch import KernelBatch
 from symstep.runtime.params import layout
 
@@ -64,7 +65,7 @@ class Launcher:
                 self._column(ref).copy_(result)
             else:
                 targets = [entry[ref.name] for entry in batch.entries]
-                torch._foreach_copy_(targets, result.expand(len(targets)).unbind())
+                copy_all(targets, result.expand(len(targets)).unbind())
 
     def _array(self, ref: Ref, row: int) -> Tensor:
         batch = self._batch

@@ -9,6 +9,7 @@ from torch import Tensor
 from symstep.codegen.ir import ELEMENT, DType, Node, Ref, Scope, Space
 from symstep.codegen.program import Stage
 from symstep.rules.language import RuleError
+from symstep.runtime.internals import copy_all
 from symstep.runtime.launch.batch import KernelBatch
 from symstep.runtime.launch.collectives import gathered
 
@@ -71,7 +72,7 @@ class MatrixLauncher:
             if ref in skipped:
                 continue
             if ref.space is Space.BUFFER:
-                torch._foreach_copy_([batch.entries[row][ref.name] for row in rows], list(result))
+                copy_all([batch.entries[row][ref.name] for row in rows], list(result))
             elif ref.space is Space.SLOT:
                 _put(batch.column(ref), rows, result.flatten().to(batch.device))
             else:
@@ -114,4 +115,4 @@ def _put(stack: Tensor, rows: list[int], values: Tensor) -> None:
     if len(rows) == len(stack):
         stack.copy_(values)
     else:
-        torch._foreach_copy_([stack[row] for row in rows], list(values))
+        copy_all([stack[row] for row in rows], list(values))

@@ -1,6 +1,5 @@
 """Compile a program's Triton kernels for a target. This needs no GPU."""
 
-import atexit
 import re
 import subprocess
 import tempfile
@@ -21,6 +20,7 @@ from symstep.codegen.program import Program
 from symstep.codegen.render import render
 from symstep.codegen.tables import TABLES
 from symstep.runtime.backends import cache
+from symstep.runtime.internals import load_triton_kernel
 
 from . import library
 
@@ -64,7 +64,8 @@ def compile_kernels(
                 function = ASTSource(getattr(module, name), _SIGNATURE)
                 kernels.append(triton.compile(function, target, options))
                 if device is not None:
-                    _load(kernels[-1])
+                    with _needing_a_c_compiler():
+                        load_triton_kernel(kernels[-1])
         return kernels
 
     return cache.load(_key(source.text, repr(target), config), build, device)
@@ -74,14 +75,6 @@ def interpret_kernels(program: Program, config: LaunchConfig) -> list[Any]:
     source = render(program, "triton", config)
     module = cache.load(_key(source.text, "interpreter", config), lambda module, folder: module)
     return [getattr(module, name) for name in source.kernels]
-
-
-def _load(kernel: Any) -> None:
-    """Build the launcher and load the binary now, and not in the middle of a step."""
-    with _needing_a_c_compiler():
-        kernel[1, 1, 1]
-    # Triton would unload it while the interpreter is being torn down, and print a traceback.
-    atexit.register(setattr, kernel, "module", None)
 
 
 def _key(source: str, target: str, config: LaunchConfig | None = None) -> cache.Key:

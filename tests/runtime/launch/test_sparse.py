@@ -6,7 +6,6 @@ from support import assert_close, assert_same, clones, parameters, params_of, sn
 
 import symstep
 from symstep import RuleError, rules
-from symstep.codegen.compiler import STEP
 
 SHAPES = [(40, 19), (9, 1), (23,), (6, 3, 50)]
 
@@ -28,7 +27,7 @@ def run_beside(ours, theirs, densify, counts=(7, 0, 30, 3), **options):
 
 
 def visited(optimizer):
-    return {grid.rows for b in optimizer._engine.plans[STEP].batches for grid in b.blocks}
+    return {grid.rows for b in optimizer.describe_step().plan.batches for grid in b.blocks}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +109,7 @@ def test_sparse_dense_and_missing_gradients_take_turns():
             other.grad = None if kind == "-" else grad.to_dense()
         ours.step()
         theirs.step()
-        plans.append(ours._engine.plans[STEP])
+        plans.append(ours.describe_step().plan)
     assert_close(params, params_of(theirs))
     assert plans[1] is plans[3]
 

@@ -7,7 +7,6 @@ from support import assert_same, clones, parameters, run, snapshot
 import symstep
 from symstep import rules
 from symstep.cli import main
-from symstep.codegen.compiler import STEP
 
 
 def test_probes_measure_each_tensor_in_the_same_passes_and_change_nothing(backend):
@@ -18,7 +17,7 @@ def test_probes_measure_each_tensor_in_the_same_passes_and_change_nothing(backen
     ours.probe("agrees", "rms(update)", "amax(g)")
     run(ours, plain, steps=2)
     assert_same(snapshot(ours), snapshot(plain))
-    passes = [o._engine.plans[STEP].batches[0].program.bytes_per_element for o in (ours, plain)]
+    passes = [o.describe_step().plan.batches[0].program.bytes_per_element for o in (ours, plain)]
     assert passes[0] == passes[1]
     before, params[2].grad = clones(params), None
     ours.step()

@@ -18,13 +18,14 @@ from symstep.rules.language.trace import Shape
 from symstep.runtime import cuda
 from symstep.runtime.groups import MUST_APPLY, SETTINGS, Group
 from symstep.runtime.params.bind import BoundParam
-from symstep.runtime.params.validity import same_objects
+
+from .validity import same_objects
 
 _settings_of = itemgetter(*SETTINGS)
 
 
-class Settings:
-    """`numbers` has each group's hyperparameters: floats, `Input`s and device tensors."""
+class Hyperparameters:
+    """Reads the groups. `numbers` has a list for each: floats, `Input`s and device tensors."""
 
     def __init__(
         self, groups: Sequence[Group], rules: Mapping[str, Rule], bound_params: Sequence[BoundParam]
@@ -33,7 +34,7 @@ class Settings:
         for bound in bound_params:
             traces[bound.group][bound.trace] = bound.adapter.shape
         pairs = zip(groups, traces, strict=True)
-        self._groups = [_Followed(group, rules[group["rule"]], found) for group, found in pairs]
+        self._groups = [_GroupValues(group, rules[group["rule"]], found) for group, found in pairs]
         self._readers = [followed.read for followed in self._groups]
         lacking = ((n, rules[g["rule"]].keywords) for n, g in enumerate(groups))
         self._unapplied = [(n, key) for n, known in lacking for key in MUST_APPLY.keys() - known]
@@ -52,15 +53,15 @@ class Settings:
         values = list(chain.from_iterable(rows))
         if same_objects(values, self._values):
             return True
-        if not all(map(_Followed.follow, self._groups, groups, rows)):
+        if not all(map(_GroupValues.follow, self._groups, groups, rows)):
             return False
         self.numbers = [followed.numbers for followed in self._groups]
         self._values = values if all(followed.values for followed in self._groups) else []
         return True
 
 
-class _Followed:
-    """One group. `values` is empty if they can change while staying the same objects."""
+class _GroupValues:
+    """One group's values as last read. `values` is empty if one can change in place."""
 
     def __init__(self, group: Group, rule: Rule, traces: dict[Trace, Shape]) -> None:
         self._rule, self._traces = rule, traces
@@ -68,7 +69,7 @@ class _Followed:
         self.read = itemgetter(*SETTINGS, *rule.settable)
         self.values: tuple[Any, ...] = ()
         self.numbers: list[Any] = []
-        self._slots: dict[int, int] = {}
+        self._indices: dict[int, int] = {}
         self._bands = (
             () if group["state_format"] == "float32" else bands_of(rule.bind(group).numbers)
         )
@@ -80,8 +81,8 @@ class _Followed:
             if _settings_of(group) != self._fixed or list(variants) != list(self._traces):
                 return False
             self.numbers = [x if type(x) is float else _read(x) for x in binding.numbers]
-            self.values = () if any(map(_can_change_in_ref, values)) else values
-            self._slots = self._plain_slots(binding)
+            self.values = () if any(map(_can_change_in_place, values)) else values
+            self._indices = self._patchable(binding)
         return not self._bands or self._keeps_formats(bands_of(self.numbers))
 
     def _keeps_formats(self, bands: Bands) -> bool:
@@ -95,25 +96,25 @@ class _Followed:
         numbers = self.numbers.copy()
         for at in compress(count(), map(is_not, values, self.values)):
             new, old = values[at], self.values[at]
-            if not (at in self._slots and type(new) is type(old) is float and new > 0 < old):
+            if not (at in self._indices and type(new) is type(old) is float and new > 0 < old):
                 return False
-            numbers[self._slots[at]] = new
+            numbers[self._indices[at]] = new
         self.values, self.numbers = values, numbers
         return True
 
-    def _plain_slots(self, binding: Binding) -> dict[int, int]:
-        """Where each single number goes, unless a question such as `nonzero(1 - x)` may turn."""
+    def _patchable(self, binding: Binding) -> dict[int, int]:
+        """Each single value's index in `numbers`, unless `nonzero(1 - x)` or the like may turn."""
         questions = (question for trace in self._traces for question in trace.answers)
         if not all(x.is_Symbol for question in questions for x in Mul.make_args(question)):
             return {}
         positions = {name: at for at, name in enumerate(self._rule.settable, len(SETTINGS))}
-        slots, slot = {}, 0
+        indices, index = {}, 0
         for name, entry in zip(self._rule.keywords, binding.form, strict=True):
             if isinstance(entry, Slots):
                 if entry.length is None and name in positions:
-                    slots[positions[name]] = slot
-                slot += entry.count
-        return slots
+                    indices[positions[name]] = index
+                index += entry.count
+        return indices
 
 
 def same_numbers(a: list[list[Any]], b: list[list[Any]]) -> bool:
@@ -137,9 +138,9 @@ def _read(tensor: Any) -> Any:
     return value
 
 
-def _can_change_in_ref(value: Any) -> bool:
+def _can_change_in_place(value: Any) -> bool:
     if type(value) is tuple:
-        return any(map(_can_change_in_ref, value))
+        return any(map(_can_change_in_place, value))
     if isinstance(value, Tensor):
         return value.is_cpu
     return not isinstance(value, float | int | str | None)

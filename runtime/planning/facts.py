@@ -8,9 +8,8 @@ from symstep.rules.language import RuleError
 from symstep.runtime.backends.torch.library import seed_of
 from symstep.runtime.groups import Group
 from symstep.runtime.launch.batch import KernelBatch
-
-from . import layout
-from .bind import BoundParam, index_dims
+from symstep.runtime.params import layout
+from symstep.runtime.params.bind import BoundParam, index_dims
 
 
 def fill(batch: KernelBatch, groups: Sequence[Group]) -> None:

@@ -1,0 +1,1 @@
+"""Launch plans: building one, and noticing when it no longer fits the optimizer."""
