@@ -8,10 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same, clones, give_gradients, parameters, params_of, run, snapshot
+from support import (
+    assert_same,
+    clones,
+    give_gradients,
+    parameters,
+    params_of,
+    run,
+    snapshot,
+)
 
 import symstep
 from symstep import rules
+from symstep.runtime.backends import cache
 
 RUNTIME = (str(Path(symstep.optim.__file__).parent), str(Path(symstep.runtime.__file__).parent))
 
@@ -187,3 +196,25 @@ def test_training_goes_on_from_edited_weights_however_often_that_is_interrupted(
         assert_same(snapshot(optimizer), snapshot(expected))
 
     at_every_line(lambda: copy.deepcopy(start), symstep.Optimizer.train, check)
+
+
+def test_an_interrupt_while_compiling_changes_nothing(monkeypatch):
+    def interrupted(*args):
+        if calls.pop():
+            raise KeyboardInterrupt
+        return load(*args)
+
+    groups = [
+        {"params": parameters(), "momentum": 0.9},
+        {"params": parameters(), "rule": rules.adamw},
+    ]
+    optimizer, calls, load = symstep.Optimizer(groups, rules.sgd), [True, False], cache.load
+    give_gradients(params_of(optimizer))
+    before = snapshot(optimizer)
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "load", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+    assert_same(snapshot(optimizer), before)
+    optimizer.step()
+    assert all(entry["step"] == 1 for entry in optimizer.state.values())

@@ -1,8 +1,14 @@
+import errno
 import os
+from pathlib import Path
 
 import pytest
-from support import python
+import torch
+from support import (
+    python,
+)
 
+import symstep
 from symstep.runtime.backends import cache
 
 KEY = cache.Key("answer = 42\n", "helpers", "tools", "target")
@@ -90,3 +96,34 @@ def test_a_step_needs_no_package_that_torch_triton_and_numba_do_not_bring():
         "import sys; sys.modules.update(dict.fromkeys(['cloudpickle', 'platformdirs', 'rich']))"
     )
     assert python("-c", absent + STEP).stdout.startswith("40.0")
+
+
+CROWD = """
+import torch, symstep
+from symstep.runtime.backends.numba import launcher
+def train(rank):
+    p = torch.zeros(100)
+    p.grad = torch.ones(100)
+    symstep.optim.SGD([p], lr=2).step()
+    assert p.eq(-2).all()
+torch.multiprocessing.start_processes(train, nprocs=8, start_method="fork")
+train(0)
+"""
+
+
+def test_eight_processes_fill_one_empty_cache(tmp_path):
+    python("-c", CROWD, SYMSTEP_CACHE_DIR=str(tmp_path), OMP_NUM_THREADS="1")
+    assert len(list(tmp_path.glob("kernels/*.json"))) == 1
+
+
+def test_a_full_cache_folder_is_done_without(tmp_path, monkeypatch):
+    def full(*args, **keywords):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("SYMSTEP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Path, "write_text", full)
+    p = torch.zeros(3)
+    p.grad = torch.ones(3)
+    symstep.Optimizer([p], symstep.rule(lambda w, g, s: w - 17 * g)).step()
+    assert p.eq(-17).all()
+    assert not list(tmp_path.glob("kernels/*"))

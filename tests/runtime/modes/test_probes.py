@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from support import assert_same, clones, parameters, run, snapshot
+from support import (
+    assert_same,
+    clones,
+    parameters,
+    run,
+    snapshot,
+)
 
 import symstep
 from symstep import rules
@@ -115,3 +121,17 @@ def test_explain_tells_which_parameter_got_which_rule_and_format():
     assert "int8" not in adamw
     held = sum(x.nbytes for entry in optimizer.state.values() for x in entry.values())
     assert f"{held} bytes of state" in muon
+
+
+@pytest.mark.parametrize("option", ["in_backward", "offload"])
+def test_probes_cover_a_step_that_is_taken_in_parts(option, monkeypatch):
+    monkeypatch.setattr("symstep.runtime.modes.in_backward.SMALLEST_BUCKET", 1)
+    monkeypatch.setattr("symstep.runtime.modes.offload.BUCKET_BYTES", 50)
+    params = parameters([(20,)] * 3)
+    optimizer = symstep.optim.SGD(params, backend="torch", **{option: True})
+    optimizer.probe("g")
+    for count in (3, 2):
+        optimizer.zero_grad()
+        sum((n + 1) * p.sum() for n, p in enumerate(params[:count])).backward()
+        optimizer.step()
+        assert optimizer.probed() == {f"g/{n}": n + 1 for n in range(count)}

@@ -1,7 +1,16 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_same, clones, parameters, params_of, run, snapshot, through_file
+from support import (
+    ROOT,
+    assert_same,
+    clones,
+    parameters,
+    params_of,
+    run,
+    snapshot,
+    through_file,
+)
 
 import symstep
 from symstep import rules
@@ -111,3 +120,19 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(make, mes
         optimizer.load_state_dict(make())
     assert_same(snapshot(optimizer), before)
     assert optimizer.state_dict()["param_groups"] == groups
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "tests/checkpoints").glob("*.pt")), ids=lambda f: f.stem
+)
+def test_released_checkpoints_load_whole(file):
+    """These files never change. `decoded` is what the release that wrote them read from them."""
+    saved = torch.load(file, weights_only=True)
+    formats = {
+        k: v for k, v in saved["optimizer"]["param_groups"][0].items() if k.endswith("_format")
+    }
+    params = [p.requires_grad_() for p in saved["weights"]]
+    optimizer = symstep.Optimizer(params, rules.ema(rules.adamw), backend="torch", **formats)
+    optimizer.load_state_dict(saved["optimizer"])
+    assert_same(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    assert_same(optimizer.float32_state_dict()["state"], saved["decoded"])

@@ -1,4 +1,4 @@
-"""Stepping in backward, and state in host memory."""
+"""`in_backward=True`: stepping as the gradients arrive."""
 
 import copy
 import gc
@@ -8,25 +8,20 @@ import pytest
 import torch
 from support import (
     assert_same,
-    clones,
     give_gradients,
     parameters,
-    params_of,
-    run,
     snapshot,
-    through_file,
 )
 from torch.utils.checkpoint import checkpoint
 
 import symstep
 from symstep import RuleError, rules
-from symstep.runtime.modes import offload
 
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     monkeypatch.setattr("symstep.runtime.modes.in_backward.SMALLEST_BUCKET", 1)
-    monkeypatch.setattr(offload, "BUCKET_BYTES", 50)
+    monkeypatch.setattr("symstep.runtime.modes.offload.BUCKET_BYTES", 50)
 
 
 class Tied(torch.nn.Module):
@@ -141,42 +136,6 @@ def test_the_hooks_go_with_their_optimizer_and_come_with_its_copy():
     assert copied.state_dict()["state"][0]["step"] == 1
 
 
-@pytest.mark.streams
-@pytest.mark.parametrize(
-    "rule", [rules.ema(rules.adamw), rules.ema(rules.clipped(rules.lamb))], ids=lambda r: r.name
-)
-def test_offloaded_state_gives_the_same_steps_views_and_checkpoints(rule, device):
-    params = parameters([(), (0, 3), (7,), (3, 5), (33, 67)], torch.bfloat16)
-    options = {"state_format": "int8", "weight_format": "split8", "lr": 0.1, "seed": 0}
-    ours = symstep.Optimizer(params, rule, offload=True, **options)
-    on_host = symstep.Optimizer(
-        [p.detach().cpu().clone().requires_grad_() for p in params], rule, **options
-    )
-    for step in range(3):
-        run(ours, on_host)
-        for optimizer in (ours, on_host):
-            params_of(optimizer)[2].data[step] = 5
-            params_of(optimizer)[3].grad = None
-            optimizer.step()
-    with ours.view("ema"), on_host.view("ema"):
-        assert_same([p.cpu() for p in params], params_of(on_host))
-    assert_same(snapshot(ours)[1], snapshot(on_host)[1])
-    resumed = symstep.Optimizer(clones(params), rule, offload=True, **options)
-    resumed.load_state_dict(through_file(ours.state_dict()))
-    twin = copy.deepcopy(ours)
-    run(ours, resumed, twin)
-    assert_same([snapshot(resumed), snapshot(twin)], [snapshot(ours)] * 2)
-
-
-def test_offload_refuses_a_bad_gradient_before_any_bucket_is_stepped():
-    optimizer = symstep.optim.AdamW(params := parameters([(20,), (20, 2)]), offload=True)
-    run(optimizer)
-    before, params[1].grad = snapshot(optimizer), params[1].grad.to_sparse()
-    with pytest.raises(ValueError, match="dense gradients"):
-        optimizer.step()
-    assert_same(snapshot(optimizer), before)
-
-
 def test_a_pass_that_was_meant_to_be_thrown_away_is_noticed():
     net = Tied()
     optimizer = symstep.optim.SGD(net.parameters(), in_backward=True)
@@ -206,15 +165,3 @@ def test_opacus_is_refused_before_a_weight_moves():
     with pytest.raises(RuntimeError, match="Opacus"):
         model(torch.ones(3, 4)).sum().backward()
     assert_same(snapshot(optimizer), before)
-
-
-@pytest.mark.parametrize("option", ["in_backward", "offload"])
-def test_probes_cover_a_step_that_is_taken_in_parts(option):
-    params = parameters([(20,)] * 3)
-    optimizer = symstep.optim.SGD(params, backend="torch", **{option: True})
-    optimizer.probe("g")
-    for count in (3, 2):
-        optimizer.zero_grad()
-        sum((n + 1) * p.sum() for n, p in enumerate(params[:count])).backward()
-        optimizer.step()
-        assert optimizer.probed() == {f"g/{n}": n + 1 for n in range(count)}
