@@ -16,7 +16,7 @@ from symstep.runtime.backends import choice
 from symstep.runtime.backends.torch.matrices import MatrixLauncher
 from symstep.runtime.groups import Group, Owner
 from symstep.runtime.launch.batch import KernelBatch
-from symstep.runtime.launch.gradients import DenseGradients, Finder, NoGradients
+from symstep.runtime.launch.gradients import DenseGradients, Finder, NoGradients, grad_of
 from symstep.runtime.launch.order import interleave
 from symstep.runtime.launch.sparse import SparseGradients
 from symstep.runtime.launch.workspace import share_memory
@@ -81,14 +81,15 @@ class LaunchPlan:
         sets_flags = not isinstance(self._task, View)
         self._unset = [x for batch in self.batches if sets_flags for x in _unset_flags(batch)]
 
-    def fits(self, owner: Owner) -> bool:
+    def fits(self, owner: Owner, find: Finder = grad_of) -> bool:
         """Whether the parameters, state and settings are still those that it was built for."""
-        return self._snapshot.holds(owner) and self._hyperparameters.refresh(owner.param_groups)
+        groups = owner.param_groups
+        return self._snapshot.holds(owner, find) and self._hyperparameters.refresh(groups)
 
     def prepare(self, owner: Owner, inputs: Mapping[str, Any], find: Finder) -> Prepared | None:
         """Check, read the gradients and fill the tables. None if this plan no longer fits."""
         self._lifetimes.extend_to_current_streams()  # Also for a new plan's reading of old state.
-        if not self.fits(owner):
+        if not self.fits(owner, find):
             return None
         if cuda.is_capturing():
             self._check_capture()

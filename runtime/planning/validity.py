@@ -1,13 +1,13 @@
 """Notice, on every step and at C speed, that something a kernel relies on has changed."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_, itemgetter
 from typing import Any
 
 from symstep.runtime.groups import Owner
 from symstep.runtime.internals import shard_of, tensor_check
-from symstep.runtime.launch.gradients import address_of, grad_of
+from symstep.runtime.launch.gradients import Finder, address_of
 from symstep.runtime.params.adapters import is_dtensor, local_of
 from symstep.runtime.params.bind import BoundParam
 from symstep.runtime.params.layout import why_not_addressable
@@ -50,7 +50,8 @@ class Snapshot:
         others = (x for x in self._tensors if id(x) not in taking_part)
         self._storages = [tensor.untyped_storage() for tensor in others]
 
-    def holds(self, owner: Owner) -> bool:
+    def holds(self, owner: Owner, find: Finder) -> bool:
+        """Only `find` tells of gradients: in backward, another thread may be setting `.grad`."""
         lists, state = list(map(_params_of, owner.param_groups)), owner.state
         return (
             list(map(len, lists)) == self._sizes
@@ -63,5 +64,5 @@ class Snapshot:
             and all(map(is_, map(shard_of, self._wrappers), self._shards))
             and self._tensor_check(*self._shaped)
             and list(map(address_of, self._tensors)) == self._addresses
-            and all(grad is None for grad in map(grad_of, self._idle))
+            and all(map(is_, map(find, self._idle), repeat(None)))
         )

@@ -6,6 +6,7 @@ from support import assert_close, assert_same, clones, give_gradients, parameter
 
 import symstep
 from symstep import rules
+from symstep.runtime.planning.plan import LaunchPlan
 
 
 @pytest.mark.parametrize("replans", [False, True])
@@ -25,6 +26,22 @@ def test_preparing_changes_nothing_and_launching_reads_only_what_was_prepared(re
     ours._engine.launch(step)
     theirs.step()
     assert_close(params, twins)
+
+
+def test_a_gradient_that_arrives_while_a_bucket_is_planned_waits_for_its_own(monkeypatch):
+    """In backward each device has a thread, and the others go on meanwhile."""
+
+    def attach(*args):
+        usual(*args)
+        late.grad = torch.ones(2)
+
+    usual, (early, late) = LaunchPlan.attach, (torch.zeros(2, requires_grad=True) for _ in range(2))
+    monkeypatch.setattr(LaunchPlan, "attach", attach)
+    optimizer, early.grad = symstep.optim.SGD([early, late], lr=1, backend="torch"), torch.ones(2)
+    optimizer._engine.step(optimizer, {}, {early: early.grad}.get)
+    assert (early.tolist(), late.tolist()) == ([-1, -1], [0, 0])
+    optimizer._engine.step(optimizer, {}, {late: late.grad}.get)
+    assert (early.tolist(), late.tolist()) == ([-1, -1], [-1, -1])
 
 
 def test_a_description_has_the_idle_parameters_and_the_hidden_state():
