@@ -281,7 +281,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step(self, inputs: dict[str, Any], loss: Any) -> None:
-        wanted = dict.fromkeys(name for rule in self._engine.rules.values() for name in rule.inputs)
+        wanted = {name: None for rule in self._engine.rules.values() for name in rule.inputs}
         if loss is not None and "loss" in wanted:
             inputs = {"loss": loss} | inputs
         if inputs.keys() != wanted.keys():

@@ -20,7 +20,7 @@ from .workspace import Workspace
 
 
 class Blocks(NamedTuple):
-    """One tiling's stretch of the block table."""
+    """One tiling's rows of the table `blocks`."""
 
     first: int
     sizes: Any

@@ -93,12 +93,13 @@ class LaunchPlan:
             return None
         if cuda.is_capturing():
             self._check_capture()
-        gradients = []
+        gradients, has_work = [], False
         for reader in self._readers:
             if (found := reader.read(find)) is None:
                 return None
             gradients.append(found)
-        if not any(reader.stepped for reader in self._readers):
+            has_work |= bool(reader.stepped)
+        if not has_work:
             return Prepared(self, [])
         self._set_hyperparameters(inputs)
         for batch in self.batches:
