@@ -55,7 +55,7 @@ def as_builtin(value: Any) -> Any:
     if type(value) is ChosenSeed:
         return int(value)
     if type(value) is dict:
-        return {key: as_builtin(member) for key, member in value.items()}
+        return {key: as_builtin(item) for key, item in value.items()}
     library = type(value).__module__.partition(".")[0]
     if library == "omegaconf":
         return sys.modules[library].OmegaConf.to_container(value, resolve=True)

@@ -2,7 +2,7 @@
 
 LLVM's own vectoriser gives up on calls and on NaN-safe reductions, and picks a summation order by
 run-time alias checks. With explicit vectors every rule is vectorised, in one fixed order. Types
-never widen: a plain number beside a vector takes the vector's type, as in Triton.
+never widen: a Python number beside a vector takes the vector's type, as in Triton.
 """
 
 import operator
