@@ -1,46 +1,69 @@
-"""The compiler's steps, in order."""
+"""The compiler: lowering, the passes in their order, and scheduling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from symstep.codegen.backends import DIALECTS
 from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.trace import Shape
 from symstep.rules.language.variants import EXAMPLE_SHAPE
 
 from .analysis.bounds import bands_of
-from .formats.choice import StateFormat, encodings_for, has_long_rows, is_state_format
-from .formats.encodings import Encoding
-from .formats.floats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
+from .analysis.format_choice import StateFormat, encodings_for, has_long_rows, is_state_format
+from .backends import DIALECTS
+from .dataflow import Dataflow
+from .formats import STATE_FORMATS, WEIGHT_FORMATS
+from .formats.base import Encoding
+from .formats.floats import STORED_AS
 from .ir import ELEMENT, DType, Graph
-from .lower.step import Dataflow, lower
+from .ir.verify import verify
+from .lower.step import lower
+from .passes.branches import predicate_branches
+from .passes.decompose import decompose
+from .passes.encode import encode
 from .passes.schedule import schedule
+from .passes.skip_nonfinite import skip_nonfinite
 from .program import Program
 from .render import render
-from .signature import KernelSignature, shape_for
-from .tasks import Step, Task
+from .signature import KernelSignature, whole_tensor_signature
+from .tasks import Step, Task, View
 
 STEP = Step()
+Pass = Callable[[Dataflow], Dataflow]
+
+
+def passes(signature: KernelSignature, task: Task) -> dict[str, Pass]:
+    """What a lowered graph goes through, by name and in order."""
+    skips = isinstance(task, Step) and task.skips_nonfinite
+    return {
+        "decompose": decompose,
+        "encode": partial(encode, signature=signature, is_view=isinstance(task, View)),
+        **({"skip_nonfinite": skip_nonfinite} if skips else {}),
+        "predicate_branches": predicate_branches,
+    }
 
 
 @lru_cache(maxsize=2048)
 def compile_program(trace: Trace, signature: KernelSignature, task: Task) -> Program:
-    """Lower a trace for tensors stored in this way, and cut it into stages."""
-    dataflow = lower(trace, signature, task)
+    """Compile one variant of a rule for one task, on tensors with this signature."""
+    flow = lower(trace, signature, task)
+    verify(flow.stores, flow.contributions, "lowering")
     try:
-        stages = schedule(dataflow, signature)
+        for name, apply in passes(signature, task).items():
+            flow = apply(flow)
+            verify(flow.stores, [*flow.contributions, *flow.predicates.values()], name)
+        stages, names = schedule(flow, signature)
     except RuleError as error:
         raise RuleError(error.problem, trace.location, trace.name) from None
     return Program(
         name=trace.name,
         equations=tuple(trace.describe()),
         stages=stages,
-        state=dataflow.state,
-        names=dataflow.graph.names,
+        state=flow.state,
+        names=names,
         hyperparameters=tuple(symbol.name for symbol in trace.hyperparameters),
-        callees=tuple(dataflow.graph.callees),
+        callees=tuple(flow.graph.callees),
     )
 
 
@@ -52,7 +75,7 @@ def compacted(
     shape: Shape,
     order: Shape,
 ) -> KernelSignature:
-    """The storage with its state in the wanted format, wherever that is safe for these numbers."""
+    """The signature with state in the wanted format, wherever these numbers make that safe."""
     if wanted == "float32" or signature.compute is DType.F64:
         return signature
     rows = order if has_long_rows(shape, order, signature.sharded) else None
@@ -69,8 +92,8 @@ def conversion(source: Encoding, target: Encoding) -> Program:
     value = source.decode(graph, [part.load(graph, ELEMENT) for part in source.parts("old")])
     refs = (part.ref for part in target.parts("new"))
     stores = dict(zip(refs, target.encode(graph, value, None), strict=True))
-    stages = schedule(Dataflow(graph, stores, (), {}, ()), KernelSignature())
-    return Program("conversion", (), stages, (), graph.names, (), ())
+    stages, names = schedule(Dataflow(graph, stores, (), value, value), KernelSignature())
+    return Program("conversion", (), stages, (), names, (), ())
 
 
 def variant_of(
@@ -88,10 +111,7 @@ def variant_of(
     require_choice("dtype", dtype, list(STORED_AS))
     require_formats(state_format, weight_format)
     trace = rule.trace(shape := tuple(shape), **hyperparameters)
-    known = shape_for(trace, shape)
-    signature = KernelSignature(
-        dtype, dtype, weight_format, shape=known, order=tuple(range(len(known)))
-    )
+    signature = replace(whole_tensor_signature(trace, shape, dtype), weight_format=weight_format)
     numbers, order = rule.bind_example(hyperparameters).numbers, tuple(range(len(shape)))
     return trace, compacted(trace, numbers, signature, state_format, shape, order), numbers
 
@@ -116,7 +136,7 @@ def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 
 def require_formats(state_format: Any, weight_format: Any) -> None:
-    require_choice("weight_format", weight_format, WEIGHT_FORMATS)
+    require_choice("weight_format", weight_format, list(WEIGHT_FORMATS))
     if not is_state_format(state_format):
         raise ValueError(
             f"`state_format` must be one of {', '.join(map(repr, STATE_FORMATS))}, or a dict from "

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from .formats.encodings import RESIDUAL_KEY, Encoding, Part
-from .ir import ARRAYS, QUANT_BLOCK, Domain, DType, Fold, Node, Ref, Scope, Space
+from .formats.split import RESIDUAL_KEY
+from .ir import ARRAYS, QUANT_BLOCK, Domain, Fold, Node, Ref, Scope, Space
+from .state import StateSpec
 from .tables import Columns
 from .tiling import Tiling
 
@@ -51,30 +52,6 @@ class Exchange:
     """A wait between kernels, in which values are combined over shards or over the model."""
 
     transfers: tuple[Transfer, ...]
-
-
-class StateSpec(NamedTuple):
-    """One named state, held in one or more entries of `optimizer.state[p]`."""
-
-    key: str
-    domain: Domain
-    encoding: Encoding = Encoding(DType.F64)
-    initial: Any = 0.0
-    """A number, or a SymPy expression that the kernel evaluates when `flag` is zero."""
-    flag: str | None = None
-
-    @property
-    def scope(self) -> Scope:
-        return self.domain.scope
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return _parts(self.key, self.encoding if self.domain.is_array else None)
-
-
-@lru_cache(maxsize=1024)
-def _parts(key: str, encoding: Encoding | None) -> tuple[Part, ...]:
-    return encoding.parts(key) if encoding else (Part(Ref(Space.SCALAR, key), DType.F64),)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from .backends import DIALECTS
+from .emit.dialect import Dialect
 from .emit.listing import Listing, list_stage
 from .emit.naming import identifier
 from .ir import GRADIENT, QUANT_BLOCK, ROWS, WEIGHT, Fold, Scope
@@ -30,9 +31,14 @@ class Source(NamedTuple):
     """The function for each of `Program.kernels`."""
 
 
-def render(program: Program, backend: str, config: LaunchConfig | None = None) -> Source:
-    """A module with a function for each kernel, for the back end's default sizes or these."""
-    dialect, config = DIALECTS[backend], config or DEFAULT_CONFIGS[backend]
+def render(
+    program: Program,
+    backend: str,
+    config: LaunchConfig | None = None,
+    dialect: Dialect | None = None,
+) -> Source:
+    """A module with a function for each kernel. The sizes and dialect default to the back end's."""
+    dialect, config = dialect or DIALECTS[backend], config or DEFAULT_CONFIGS[backend]
     template, words = _template(backend)
     prefix = identifier(program.name)
     kernels = [
@@ -46,7 +52,7 @@ def render(program: Program, backend: str, config: LaunchConfig | None = None) -
             stages.append(stage)
             continue
         spelling = dialect.for_stage(stage, program) if dialect.for_stage else dialect
-        if stage.scope is Scope.MATRIX and backend != "ir":
+        if stage.scope is Scope.MATRIX and backend in ("triton", "numba"):
             spelling = DIALECTS["torch"]
         stages.append(list_stage(program, stage, next(names), spelling, config, reserved))
     text = template.render(
@@ -56,6 +62,7 @@ def render(program: Program, backend: str, config: LaunchConfig | None = None) -
         tables=", ".join(TABLES),
         columns=program.columns,
         block=config.block,
+        dialect=dialect,
     )
     return Source(text, kernels)
 

@@ -5,8 +5,8 @@ from enum import StrEnum, auto
 
 from symstep.rules.language.trace import Shape, Trace
 
-from .formats.encodings import Encoding
-from .ir import DType
+from .formats.base import Encoding
+from .ir import DType, Graph
 
 LARGE = 64
 _SIZE_CLASSES = (1, 4, 8, 32)
@@ -21,7 +21,7 @@ class Rows(StrEnum):
 
 @dataclass(frozen=True)
 class KernelSignature:
-    """Dtypes go by torch's names."""
+    """What selects a program beside the rule's variant. Dtypes go by torch's names."""
 
     weight: str = "float32"
     gradient: str = "float32"
@@ -47,6 +47,9 @@ class KernelSignature:
     def compute(self) -> DType:
         return DType.F64 if self.weight == "float64" else DType.F32
 
+    def graph(self) -> Graph:
+        return Graph(self.compute, self.shape, self.sharded, self.sum_dtype, self.permuted_dims)
+
 
 def size_class(size: int) -> int:
     """Tiles are fitted to a few classes of size, so that many shapes share a kernel."""
@@ -58,3 +61,12 @@ def shape_for(trace: Trace, shape: Shape, is_tiled: bool = False) -> Shape:
     if trace.uses_matrices:
         return tuple(shape)
     return tuple(map(size_class, shape)) if trace.uses_axes or is_tiled else ()
+
+
+def whole_tensor_signature(
+    trace: Trace, shape: Shape, dtype: str, wide_state: frozenset[str] = frozenset()
+) -> KernelSignature:
+    """For a tensor that is indexed logically, so that only its dtype and its shape matter."""
+    known = shape_for(trace, shape)
+    order = tuple(range(len(known)))
+    return KernelSignature(dtype, dtype, "nearest", shape=known, order=order, wide_state=wide_state)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from symstep.codegen.analysis.format_choice import StateFormat
 from symstep.codegen.compiler import STEP, require_choice
-from symstep.codegen.formats.choice import StateFormat
 from symstep.codegen.launch_config import LaunchConfig
 from symstep.rules.language import Rule
 from symstep.rules.language.keywords import refuse_unknown

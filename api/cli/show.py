@@ -5,7 +5,8 @@ import os
 from typing import Any
 
 from symstep.codegen.compiler import program_of
-from symstep.codegen.formats.floats import STATE_FORMATS, STORED_AS, WEIGHT_FORMATS
+from symstep.codegen.formats import STATE_FORMATS, WEIGHT_FORMATS
+from symstep.codegen.formats.floats import STORED_AS
 from symstep.codegen.launch_config import DEFAULT_CONFIGS
 from symstep.codegen.program import Program
 from symstep.codegen.render import render

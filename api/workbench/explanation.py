@@ -9,8 +9,9 @@ from symstep.codegen.analysis.bounds import Bands, bands_of
 from symstep.codegen.analysis.compressibility import Role, verdicts
 from symstep.codegen.compiler import STEP, compile_program, variant_of
 from symstep.codegen.ir import ELEMENT, QUANT_BLOCK, Scope, Space
-from symstep.codegen.program import Exchange, Program, Stage, StateSpec
+from symstep.codegen.program import Exchange, Program, Stage
 from symstep.codegen.signature import KernelSignature
+from symstep.codegen.state import StateSpec
 from symstep.rules.language import Rule, Trace
 
 _NAMES_SHOWN = 6

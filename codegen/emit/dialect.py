@@ -7,8 +7,10 @@ from symstep.codegen.ir import DType
 from symstep.codegen.program import Program, Stage
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
+    """A format string for each kind of operation. `{0}` is its first operand."""
+
     name: str
     dtype: str
     constant: str
@@ -18,6 +20,9 @@ class Dialect:
     call: str
     inlines: bool = True
     """Otherwise each operation gets a line of its own."""
+    matrix: str = "matrix.{name}({args})"
+    around: str = ""
+    """If set, it encloses every operation."""
     nonfinite: str = 'float("{}")'
     special: Mapping[str | tuple[str, DType], str] = field(default_factory=dict)
     """Spellings that replace the usual one, by operation or by operation and type."""

@@ -1,12 +1,11 @@
 """The one walk over a stage: it names the values and spells the lines that templates lay out."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from symstep.codegen.ir import ARRAYS, DType, MatrixOp, Node, Op, Ref, Scope, Space, reachable
+from symstep.codegen.ir import ARRAYS, Node, Op, Ref, Scope, Space, reachable
 from symstep.codegen.launch_config import LaunchConfig
 from symstep.codegen.program import Program, Stage
 from symstep.codegen.tables import TilingColumns
@@ -15,25 +14,8 @@ from symstep.codegen.tiling import FLAT
 from .dialect import Dialect
 from .indexing import Tiles
 from .naming import Namespace, suggest
+from .printer import Printer, Text
 
-_ATOM, _UNARY, _COMPARISON = 9, 8, 1
-_INFIX = {
-    Op.MUL: ("*", 7),
-    Op.DIV: ("/", 7),
-    Op.ADD: ("+", 6),
-    Op.SUB: ("-", 6),
-    # Python ranks these four apart. Readers do not, so a mix of them gets parentheses.
-    Op.SHL: ("<<", 3),
-    Op.SHR: (">>", 3),
-    Op.AND: ("&", 3),
-    Op.XOR: ("^", 3),
-    Op.OR: ("|", 3),
-    Op.LT: ("<", _COMPARISON),
-    Op.LE: ("<=", _COMPARISON),
-    Op.EQ: ("==", _COMPARISON),
-    Op.NE: ("!=", _COMPARISON),
-}
-_PREFIX = {Op.NEG: "-", Op.NOT: "~"}
 _LONGEST_INLINE = 56
 
 
@@ -125,7 +107,8 @@ class _Walk:
     ) -> None:
         self._program, self._stage, self._dialect = program, stage, dialect
         self._namespace = Namespace(reserved)
-        self._spelled: dict[Node, tuple[str, int]] = {}
+        self._printer = Printer(dialect)
+        self._spelled: dict[Node, Text] = {}
         self._addresses: dict[Ref, str] = {}
 
     def run(self) -> tuple[list[Access], list[Line], list[Access], str | None]:
@@ -139,12 +122,21 @@ class _Walk:
             for p, x in stage.writes.items()
             if p.space is Space.SLOT or stage.scope is Scope.MATRIX
         }
+        # The same goes for the arms of a branch, which are skipped without it.
+        handed_on |= {
+            arm
+            for x in stage.body
+            if x.op is Op.WHERE and stage.scope is Scope.MATRIX
+            for arm in x.args[1:]
+            if arm in stage.predicates
+        }
         lines, position = [], None
         for node in stage.body:
             if node.op is Op.INDEX:
                 position = self._bind(node)
                 continue
-            text, _ = self._spelled[node] = self._spell(node)
+            self._spelled[node] = self._printer.spell(node, [self._spelled[x] for x in node.args])
+            text = self._text(node)
             stands_alone = node in self._program.names or node in handed_on or uses[node] > 1
             if node.op is not Op.CONSTANT and (
                 stands_alone or len(text) > _LONGEST_INLINE or not self._dialect.inlines
@@ -160,7 +152,7 @@ class _Walk:
 
     def _bind(self, node: Node) -> str:
         name = self._namespace.claim(suggest(node, self._program.names))
-        self._spelled[node] = name, _ATOM
+        self._spelled[node] = Text(name)
         return name
 
     def _access(self, text: str, ref: Ref, node: Node, predicated: Node | Ref) -> Access:
@@ -182,56 +174,8 @@ class _Walk:
             program.columns.tilings[tiling] if tiling else None,
         )
 
-    def _text(self, node: Node, binding: int = 0) -> str:
-        text, precedence = self._spelled[node]
-        return text if precedence >= binding else f"({text})"
-
-    def _spell(self, node: Node) -> tuple[str, int]:
-        dialect = self._dialect
-        if node.op is Op.MATRIX:
-            return self._matrix(node), _ATOM
-        if node.op is Op.WHERE and node.args[0].op is Op.BROADCAST:
-            condition, if_true, if_false = (self._text(arg, _COMPARISON) for arg in node.args)
-            return f"{if_true} if {condition} else {if_false}", 0
-        name = node.name
-        form = dialect.special.get((name, node.dtype)) or dialect.special.get(name)
-        if not form and node.op in _INFIX:
-            return self._infix(node)
-        if not form and node.op in _PREFIX:
-            return _PREFIX[node.op] + self._text(node.args[0], _ATOM), _UNARY
-        form = form or getattr(dialect, node.op.value)
-        binding = _ATOM if form.startswith("{0}.") else 0
-        args = [self._text(arg, binding) for arg in node.args] or [self._literal(node)]
-        dtype = dialect.dtype.format(node.dtype)
-        return form.format(*args, args=", ".join(args), name=name, dtype=dtype), _ATOM
-
-    def _matrix(self, node: Node) -> str:
-        function, fixed = node.get(MatrixOp)
-        keywords = (f"{k}=callees[{v}]" if k == "callee" else f"{k}={v!r}" for k, v in fixed)
-        return f"matrix.{function}({', '.join([*map(self._text, node.args), *keywords])})"
-
-    def _infix(self, node: Node) -> tuple[str, int]:
-        symbol, precedence = _INFIX[node.op]
-        # Floats do not associate, so a right operand of the same rank keeps its parentheses.
-        bindings = (precedence, precedence + 1) if precedence > 3 else (_UNARY, _UNARY)
-        if precedence == _COMPARISON:
-            bindings = (4, 4)
-        sides = [self._text(arg, binding) for arg, binding in zip(node.args, bindings, strict=True)]
-        # Beside a typed operand, a bare literal takes that operand's type in every dialect.
-        is_literal = [arg.op is Op.CONSTANT and arg.dtype is not DType.BOOL for arg in node.args]
-        if sum(is_literal) == 1:
-            sides[is_literal[1]] = self._literal(node.args[is_literal[1]])
-        return f" {symbol} ".join(sides), precedence
-
-    def _literal(self, node: Node) -> str:
-        value = node.value
-        if node.dtype is DType.I32 and abs(value) > 255:
-            return f"{value:#x}"
-        if node.dtype is DType.F32 and abs(value) >= 2.0**128 - 2.0**103:
-            value *= math.inf  # torch refuses to round a literal up to infinity.
-        if math.isfinite(value):
-            return repr(value)
-        return "-" * (value < 0) + self._dialect.nonfinite.format(abs(value))
+    def _text(self, node: Node) -> str:
+        return self._spelled[node].code
 
 
 def _note_last_uses(lines: list[Line], stage: Stage) -> None:

@@ -1,26 +1,50 @@
-"""How floats are stored in 16 bits, alone or with a residual. Each format is written in the IR."""
+"""Floats of one dtype, for weights, gradients and state, rounded to the nearest or at random."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from symstep.codegen.ir import DType, Graph, Node, Op
 
-Noise = Callable[[int], Node] | None
-"""Gives each element so many random bits. With none, values are rounded to the nearest."""
+from .base import AS_BITS, Encoding, Noise, StateTraits
 
-STORED_AS = {
-    "float64": DType.F64,
-    "float32": DType.F32,
-    "float16": DType.F16,
-    # As bits, since Triton's interpreter gets bfloat16 wrong and Numba has none.
-    "bfloat16": DType.I16,
-}
-WEIGHT_FORMATS = ("stochastic", "nearest", "split16", "split8")
-STATE_FORMATS = ("float32", "bfloat16", "int8")
-RANDOMLY_ROUNDED = ("stochastic", "split8")
+STORED_AS = {x.value: AS_BITS.get(x, x) for x in (DType.F64, DType.F32, DType.F16, DType.BF16)}
+"""The dtypes that weights and gradients may have, and how kernels see each."""
 
 _LARGEST_FLOAT16, _LARGEST_BFLOAT16 = 65504.0, 2.0**128 - 2.0**120
-_BFLOAT16_LIMIT = 2.0**128 - 2.0**119
+BFLOAT16_LIMIT = 2.0**128 - 2.0**119
 """From here on the nearest bfloat16 is infinite."""
+
+
+@dataclass(frozen=True)
+class Floats(Encoding):
+    """State in the elements' own dtype. State of a dtype that no format claims is read as this."""
+
+    @classmethod
+    def choose(cls, traits: StateTraits) -> Self | None:
+        return None
+
+    @classmethod
+    def recognise(cls, key: str, dtypes: Mapping[str, str]) -> Self | None:
+        return cls(DType.F64 if dtypes[key] == DType.F64 else DType.F32) if key in dtypes else None
+
+    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
+        return decode(graph, parts[0])
+
+    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+        return (encode(graph, value, STORED_AS[self.dtype], noise),)
+
+
+class BFloat16(Floats):
+    """State in bfloat16."""
+
+    @classmethod
+    def choose(cls, traits: StateTraits) -> Self | None:
+        return cls(DType.BF16)
+
+    @classmethod
+    def recognise(cls, key: str, dtypes: Mapping[str, str]) -> Self | None:
+        return cls(DType.BF16) if dtypes.get(key) == DType.BF16 else None
 
 
 def decode(graph: Graph, stored: Node) -> Node:
@@ -37,33 +61,13 @@ def encode(graph: Graph, value: Node, dtype: DType, noise: Noise) -> Node:
     return graph.cast(value, dtype)
 
 
-def join(graph: Graph, weight: Node, residual: Node) -> Node:
-    """The float32 that a bfloat16 weight and the rest of its bits stand for."""
-    joined = graph.bitcast(
-        graph.apply(Op.ADD, graph.bitcast(weight, DType.I32), residual), DType.F32
-    )
-    # A weight that was set to zero, beside a stale negative residual, would read as NaN.
-    return graph.where(graph.apply(Op.NE, joined, joined), weight, joined)
-
-
-def split(graph: Graph, value: Node, noise: Node | None) -> tuple[Node, Node]:
-    """The nearest bfloat16, and bits whose low half is the signed residual."""
-    graph.owner = "rounding"
-    bits = graph.bitcast(value, DType.I32)
-    if noise:  # It could carry the last 256 values below the limit over it.
-        is_within = graph.apply(Op.LT, graph.call("abs", value), _BFLOAT16_LIMIT - 2.0**112)
-        bits = graph.where(is_within, graph.apply(Op.ADD, bits, noise), bits)
-    bits = graph.named("bits", graph.where(graph.apply(Op.NE, value, value), 0x7FC00000, bits))
-    return graph.cast(graph.apply(Op.SHR, graph.apply(Op.ADD, bits, 0x8000), 16), DType.I16), bits
-
-
 def _to_bfloat16(graph: Graph, value: Node, noise: Noise) -> Node:
     graph.owner = "rounding"
     bits = graph.named("bits", graph.bitcast(value, DType.I32))
     if noise:
         # Past the largest value noise could carry into infinity. This product keeps the leading
         # bits there, overflows just where the nearest value does, and leaves a NaN one.
-        beyond = graph.bitcast(graph.apply(Op.MUL, value, 2.0**128 / _BFLOAT16_LIMIT), DType.I32)
+        beyond = graph.bitcast(graph.apply(Op.MUL, value, 2.0**128 / BFLOAT16_LIMIT), DType.I32)
         is_within = graph.apply(Op.LT, graph.call("abs", value), _LARGEST_BFLOAT16)
         nudged = graph.where(is_within, graph.apply(Op.ADD, bits, noise(16)), beyond)
         return graph.cast(graph.named("rounded", graph.apply(Op.SHR, nudged, 16)), DType.I16)

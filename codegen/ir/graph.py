@@ -1,6 +1,7 @@
 """Build IR nodes: infer types and domains, and make each distinct operation once."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -13,7 +14,7 @@ from .types import CONSTANT, ELEMENT, GROUP, TENSOR, Domain, DType, Scope
 
 Operand = Node | float
 
-_COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NE)
+COMPARISONS = (Op.LT, Op.LE, Op.EQ, Op.NE)
 _WHERE_FORMS: dict[Op, Callable[["Graph", Node], tuple[Node, Node]]] = {
     Op.AND: lambda graph, x: (x, graph.constant(False, DType.BOOL)),
     Op.OR: lambda graph, x: (graph.constant(True, DType.BOOL), x),
@@ -22,17 +23,42 @@ _WHERE_FORMS: dict[Op, Callable[["Graph", Node], tuple[Node, Node]]] = {
 _COMMUTATIVE = (Op.ADD, Op.MUL, Op.EQ, Op.NE, Op.AND, Op.OR, Op.XOR)
 
 
+@dataclass(eq=False)
 class Graph:
-    """Scalars are float64. One that meets an array is rounded once, to the array's type."""
+    """A set of nodes, and the only way to make them.
 
-    def __init__(self, element_dtype: DType, shape: Shape = (), sharded: Shape = ()) -> None:
-        self.element_dtype, self.shape, self.sharded = element_dtype, shape, sharded
-        self.names: dict[Node, str] = {}
-        self.owner = ""
-        self.callees: list[Any] = []
-        self.switches: dict[Node, Node] = {}
-        """For each condition on arrays that is the same throughout a tensor, the scalar one."""
-        self._nodes: dict[tuple[Any, ...], Node] = {}
+    Scalars are float64. One that meets an array is rounded once, to the array's type.
+    """
+
+    element_dtype: DType
+    shape: Shape = ()
+    sharded: Shape = ()
+    sum_dtype: DType = DType.F64
+    permuted_dims: int = 0
+    """These are as in `KernelSignature`."""
+    callees: list[Any] = field(default_factory=list)
+    names: dict[Node, str] = field(default_factory=dict)
+    switches: dict[Node, Node] = field(default_factory=dict)
+    """For each condition on arrays that is the same throughout a tensor, the scalar one."""
+    owner: str = ""
+    """The equation that new nodes belong to."""
+    _nodes: dict[tuple[Any, ...], Node] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """All that were made, in that order, needed or not."""
+        return list(self._nodes.values())
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0 ** (-52 if self.element_dtype is DType.F64 else -23)
+
+    def copy(self) -> "Graph":
+        names, switches, nodes = dict(self.names), dict(self.switches), dict(self._nodes)
+        return replace(self, names=names, switches=switches, _nodes=nodes)
+
+    def emptied(self) -> "Graph":
+        return replace(self, names={}, switches={}, _nodes={})
 
     def node(
         self, op: Op, dtype: DType, domain: Domain, *args: Node, attribute: Attribute = None
@@ -46,7 +72,7 @@ class Graph:
         return self._nodes[key]
 
     def named(self, name: str, node: Node) -> Node:
-        if node.op is not Op.CONSTANT:
+        if name and node.op is not Op.CONSTANT:
             self.names.setdefault(node, name)
         return node
 
@@ -79,7 +105,7 @@ class Graph:
             other = args[args[0] is switches[0]]
             arms = _WHERE_FORMS[op](self, other)
             return self.node(Op.WHERE, dtype, domain, switches[0], *arms)
-        result = DType.BOOL if op in _COMPARISONS else dtype
+        result = DType.BOOL if op in COMPARISONS else dtype
         return self.node(op, result, domain, *args, attribute=attribute)
 
     def call(self, function: str, *operands: Operand) -> Node:

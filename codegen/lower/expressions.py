@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from itertools import permutations
 from typing import Any
 
@@ -12,16 +12,15 @@ from sympy import Basic, Expr, Symbol
 from sympy.core.relational import Relational
 from sympy.logic import boolalg
 
-from symstep.codegen.ir import DType, Graph, Node, Op
-from symstep.codegen.passes import noise
-from symstep.codegen.signature import KernelSignature
+from symstep.codegen.composites.statistics import extent
+from symstep.codegen.ir import ELEMENT, Draw, DType, Graph, Node, Op
 from symstep.rules.language import nodes
 
 from . import arithmetic, matrices, reductions
-from .functions import apply_function
 
 _RELATIONS = {"<": Op.LT, "<=": Op.LE, ">": Op.LT, ">=": Op.LE, "==": Op.EQ, "!=": Op.NE}
 _CONNECTIVES = {boolalg.And: Op.AND, boolalg.Or: Op.OR, boolalg.Xor: Op.XOR}
+_RENAMED = {"Abs": "abs", "ceiling": "ceil"}
 _STAIRCASES = (sympy.floor, sympy.ceiling, sympy.frac, sympy.Mod)
 
 
@@ -33,13 +32,11 @@ class Translator:
         graph: Graph,
         resolve: Callable[[Symbol], Node],
         ranks: dict[Symbol, int],
-        signature: KernelSignature,
         rule: str,
     ) -> None:
         self._rule = rule
         self._graph = graph
         self._resolve = resolve
-        self._signature = signature
         self._keys: dict[Basic, tuple[Any, ...]] = {s: (0, "", n) for s, n in ranks.items()}
         self._translated: dict[tuple[Basic, bool], Node] = {}
 
@@ -81,23 +78,29 @@ class Translator:
                 parts = map(self._truth, self._in_order(e))
                 return reduce(lambda a, b: graph.apply(_CONNECTIVES[type(e)], a, b), parts)
             case nodes.Reduction():
-                operand, sum_dtype = self.number(e.operand), self._signature.sum_dtype
-                return reductions.lower_reduction(graph, e, operand, self._rule, sum_dtype)
+                return reductions.lower_reduction(graph, e, self.number(e.operand), self._rule)
             case nodes.Numel():
-                return reductions.extent(graph, self.value(e.args[0]))
+                return extent(graph, self.value(e.args[0]))
             case nodes.Size():
                 return reductions.size(graph, self.value(e.args[0]), int(e.args[1]))
             case nodes.Epsilon():
-                return graph.constant(2.0 ** (-52 if graph.element_dtype is DType.F64 else -23))
+                return graph.constant(graph.epsilon)
             case nodes.Noise():
-                draw = noise.uniform if isinstance(e, nodes.Uniform) else noise.normal
-                index = noise.logical_index(graph, self._signature.permuted_dims)
-                return draw(graph, self.value(e.args[1]), index, f"draw {e.args[2]}")
+                draw, step = Draw(type(e).__name__.lower(), f"draw {e.args[2]}"), e.args[1]
+                return graph.node(
+                    Op.DRAW, graph.element_dtype, ELEMENT, self.value(step), attribute=draw
+                )
             case nodes.MatrixFunction():
                 return self._matrix(e)
-        args = self._in_order(e) if isinstance(e, sympy.Max | sympy.Min) else e.args
-        operands = (self.number(x, isinstance(e, _STAIRCASES)) for x in args)
-        return apply_function(graph, type(e).__name__, *operands)
+            case sympy.Max() | sympy.Min():
+                pick = partial(graph.call, "maximum" if isinstance(e, sympy.Max) else "minimum")
+                return reduce(pick, [self.number(x) for x in self._in_order(e)])
+            case nodes.Opaque() | sympy.UnevaluatedExpr() | sympy.re() | sympy.conjugate():
+                return self.number(e.args[0])
+            case sympy.im():
+                return graph.constant(0.0)
+        name, is_exact = type(e).__name__, isinstance(e, _STAIRCASES)
+        return graph.call(_RENAMED.get(name, name), *(self.number(x, is_exact) for x in e.args))
 
     def _in_order(self, expression: Basic) -> list[Basic]:
         """SymPy sorts by name. Sorting by order of appearance lets a rename change no bit."""
@@ -172,7 +175,7 @@ class Translator:
                 return matrices.transpose(graph, self.number(first))
             case nodes.Reshape():
                 return matrices.reshape(graph, self.number(first), list(map(int, e.args[1])))
-        widest = self._signature.sum_dtype
+        widest = graph.sum_dtype
         operands = [
             matrices.operand(graph, self.value(x), x.is_Integer, widest) for x in e.args[2:]
         ]

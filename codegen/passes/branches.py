@@ -3,18 +3,18 @@
 A set of cases is a truth table over the conditions, held as the bits of an int.
 """
 
-from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
+from symstep.codegen.dataflow import Dataflow
 from symstep.codegen.ir import ARRAYS, DType, Graph, Node, Op, Ref, Scope, reachable
 
 _MOST_CONDITIONS = 8
 
 
-def find_predicates(
-    graph: Graph, stores: Mapping[Ref, Node], others: Iterable[Node]
-) -> dict[Node | Ref, Node]:
-    """For each store and array that is not always needed, the condition under which it is."""
-    others = list(others)
+def predicate_branches(flow: Dataflow) -> Dataflow:
+    """Give each store and array that is not always needed the condition under which it is."""
+    flow = flow.copy()
+    graph, stores, others = flow.graph, flow.stores, flow.contributions
     nodes = reachable([*stores.values(), *others])
     cases = _Cases(graph, nodes)
     needed: dict[Node | Ref, int] = dict.fromkeys(others, cases.every)
@@ -30,11 +30,12 @@ def find_predicates(
         for arg, share in zip(node.args, shares, strict=True):
             needed[arg] = needed.get(arg, 0) | share
     graph.owner = "needed"
-    return {
+    predicates = {
         key: cases.condition(when)
         for key, when in needed.items()
         if when != cases.every and _costs_something(key)
     }
+    return replace(flow, predicates=predicates)
 
 
 def _costs_something(key: Node | Ref) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from symstep.codegen.dataflow import Dataflow
 from symstep.codegen.ir import (
     ARRAYS,
     ELEMENT,
@@ -16,7 +17,6 @@ from symstep.codegen.ir import (
     Space,
     reachable,
 )
-from symstep.codegen.lower.step import Dataflow
 from symstep.codegen.program import Exchange, Stage, Transfer
 from symstep.codegen.signature import KernelSignature
 from symstep.codegen.tiling import tiling_for
@@ -30,9 +30,15 @@ _CUTS = (Op.REDUCE, Op.EXCHANGE, Op.SHARDS, Op.HANDOFF)
 _ORDER = (Scope.AXIS, Scope.MATRIX, Scope.ELEMENT)
 
 
-def schedule(dataflow: Dataflow, signature: KernelSignature) -> tuple[Stage | Exchange, ...]:
-    """Within a domain nothing is kept: a later stage reloads state, and recomputes the rest."""
-    return _Scheduler(dataflow, signature).run()
+def schedule(
+    flow: Dataflow, signature: KernelSignature
+) -> tuple[tuple[Stage | Exchange, ...], dict[Node, str]]:
+    """The stages, and the names of their nodes.
+
+    Within a domain nothing is kept: a later stage reloads state, and recomputes the rest.
+    """
+    flow = flow.copy()
+    return _Scheduler(flow, signature).run(), flow.graph.names
 
 
 def _stage_domain(node: Node) -> Domain:

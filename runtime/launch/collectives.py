@@ -1,4 +1,4 @@
-"""Finish reductions over shards: one collective for each stage and process group."""
+"""Finish reductions across tensors: over the model, and over shards by collectives."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,16 @@ from symstep.codegen.program import Transfer
 from symstep.runtime.internals import copy_all
 
 from .batch import KernelBatch
+
+
+def combine(fold: Fold, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    """Fold the slots of every tensor of the model, and hand each the result."""
+    values = sources[0]
+    if len(sources) > 1:
+        values = torch.cat([source.to(values.device) for source in sources])
+    result = values.sum() if fold is Fold.SUM else values.amax()
+    for target in targets:
+        target.copy_(result)
 
 
 class Collective:

@@ -1,79 +1,75 @@
-"""Order the launches of several batches so that they meet at each exchange."""
+"""Order the stages of several programs so that they meet at each exchange."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from symstep.codegen.ir import Fold
-from symstep.codegen.program import Exchange, Stage, Transfer
+from symstep.codegen.ir import Fold, Ref
+from symstep.codegen.program import Exchange, Program, Stage, Transfer
 from symstep.rules.language import RuleError
 
-from .batch import KernelBatch
-from .collectives import Collective
+Posted = dict[str, dict[tuple[int, Transfer], None]]
+"""For each model reduction that is still open, the programs that have handed in their shares."""
 
 
-@dataclass(frozen=True, eq=False)
-class Combine:
-    """Finish one model reduction: fold a slot of every tensor, and hand each the result."""
+class Launch(NamedTuple):
+    """Run one kernel of one program."""
+
+    program: int
+    kernel: int
+
+
+class ShardFold(NamedTuple):
+    """Finish these programs' reductions over shards, all at once."""
+
+    shares: list[tuple[int, Transfer]]
+
+
+class ModelFold(NamedTuple):
+    """Finish one model reduction: fold a slot of each program, and hand each the result."""
 
     fold: Fold
-    sources: list[Tensor]
-    targets: list[Tensor]
-
-    def __call__(self) -> None:
-        device = self.sources[0].device
-        values = self.sources[0]
-        if len(self.sources) > 1:
-            values = torch.cat([source.to(device) for source in self.sources])
-        result = values.sum() if self.fold is Fold.SUM else values.amax()
-        for target in self.targets:
-            target.copy_(result)
+    sources: list[tuple[int, Ref]]
+    targets: list[tuple[int, Ref]]
 
 
-def interleave(batches: Sequence[KernelBatch]) -> list[tuple[int, int] | Combine | Collective]:
-    """The work of one step: pairs of a batch and one of its kernels, and combines."""
-    expected = Counter(t.key for batch in batches for t in batch.program.model_transfers)
-    posted: dict[str, dict[tuple[int, Transfer], None]] = {key: {} for key in expected}
-    queues = [deque(batch.program.stages) for batch in batches]
-    launched = [0] * len(batches)
-    work: list[tuple[int, int] | Combine | Collective] = []
+def order_of(programs: Sequence[Program]) -> Iterator[Launch | ShardFold | ModelFold]:
+    """The work of one step. Each program runs on until it needs a value from the others."""
+    expected = Counter(t.key for program in programs for t in program.model_transfers)
+    posted: Posted = {key: {} for key in expected}
+    queues = [deque(program.stages) for program in programs]
+    launched = [0] * len(programs)
     while any(queues):
         before = sum(map(len, queues)) + len(posted)
-        shares: list[tuple[KernelBatch, Transfer]] = []
+        shares: list[tuple[int, Transfer]] = []
         for number, queue in enumerate(queues):
             while queue:
                 if isinstance(stage := queue[0], Stage):
-                    work.append((number, launched[number]))
+                    yield Launch(number, launched[number])
                     launched[number] += 1
                 elif over_shards := [t for t in stage.transfers if t.axes]:
-                    shares += [(batches[number], transfer) for transfer in over_shards]
+                    shares += [(number, transfer) for transfer in over_shards]
                     queue[0] = rest = Exchange(tuple(t for t in stage.transfers if not t.axes))
                     _waits(rest, number, posted)
                     break
                 elif _waits(stage, number, posted):
                     break
                 queue.popleft()
-        work += Collective.all_for(shares)
+        if shares:
+            yield ShardFold(shares)
         for key in [key for key, parts in posted.items() if len(parts) == expected[key]]:
             parts = list(posted.pop(key))
-            sources = {number: batches[number].column(t.ref) for number, t in parts}
-            targets = [batches[number].column(t.ref) for number, t in parts]
-            work.append(Combine(parts[0][1].fold, list(sources.values()), targets))
+            targets = [(number, transfer.ref) for number, transfer in parts]
+            yield ModelFold(parts[0][1].fold, list(dict(targets).items()), targets)
         if not shares and before == sum(map(len, queues)) + len(posted):
             raise RuleError(
                 "the parameter groups need their model reductions in opposite orders. Compute "
                 "them in one order in every branch."
             )
-    return work
 
 
-def _waits(
-    stage: Exchange, number: int, posted: dict[str, dict[tuple[int, Transfer], None]]
-) -> bool:
-    """Post a batch's share of each open reduction, and say whether there was one."""
+def _waits(stage: Exchange, number: int, posted: Posted) -> bool:
+    """Post a program's share of each open reduction, and say whether there was one."""
     unfinished = [transfer for transfer in stage.transfers if transfer.key in posted]
     for transfer in unfinished:
         posted[transfer.key][number, transfer] = None

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.analysis import sparsity
-from symstep.codegen.formats.encodings import Codes
 from symstep.codegen.ir import GRADIENT, ROWS
 from symstep.codegen.signature import KernelSignature, Rows, shape_for
 from symstep.codegen.tasks import Contribution, Probe
@@ -36,7 +35,7 @@ def choose_rows(
     trace, signature, param = bound.trace, bound.signature, bound.param
     obstacle = sparsity.why_not_lazy(trace, contributions)
     obstacle = obstacle if param.is_contiguous() else "the parameter is not contiguous"
-    if signature.sparse_dims > 1 and any(type(e) is Codes for _, e in signature.encodings):
+    if signature.sparse_dims > 1 and any(e.has_scales for _, e in signature.encodings):
         obstacle = "int8 state needs a gradient that lists whole rows"
     arrays = bound.program.array_state
     obstacle = obstacle or sparsity.why_probes_need_all_rows(trace, arrays, probes, is_lazy)

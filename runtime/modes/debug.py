@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symstep.codegen.emit.spelling import Purpose
-from symstep.codegen.ir import WEIGHT, DType, Node, Op, Ref, Space
+from symstep.codegen.ir import WEIGHT, DType, Node, Op, Ref, Space, reachable
 from symstep.rules.language import Trace
 from symstep.rules.language.errors import Location
 from symstep.runtime.backends.torch import pure
+from symstep.runtime.backends.torch.watching import Watch
+from symstep.runtime.description import StepDescription
+from symstep.runtime.internals import sparse_parts
 from symstep.runtime.params.bind import BoundParam
 
 from . import live
@@ -40,8 +42,8 @@ class Fault(NamedTuple):
     def __str__(self) -> str:
         if self.equation is None:
             return f"For {self.parameter}, {self.problem}."
-        ref = f"{self.location}, rule {self.rule!r}"
-        return f"{ref}: for {self.parameter}, `{self.equation}` {self.problem}."
+        where = f"{self.location}, rule {self.rule!r}"
+        return f"{where}: for {self.parameter}, `{self.equation}` {self.problem}."
 
 
 class NonFiniteError(FloatingPointError):
@@ -54,24 +56,25 @@ class NonFiniteError(FloatingPointError):
 
 def require_finite_step(optimizer: Any, inputs: Mapping[str, Any]) -> None:
     """Raise `NonFiniteError` if the next step would store NaN or infinity. Nothing is written."""
-    if (fault := first_fault(optimizer, inputs)) and not _is_skipped(optimizer, inputs):
+    step = live.describe(optimizer)
+    if (fault := first_fault(step, inputs)) and not _is_skipped(step, inputs):
         raise NonFiniteError(fault)
 
 
-def _is_skipped(optimizer: Any, inputs: Mapping[str, Any]) -> bool:
-    if not optimizer._engine.options.skip_nonfinite:
+def _is_skipped(step: StepDescription, inputs: Mapping[str, Any]) -> bool:
+    if not step.options.skip_nonfinite:
         return False
-    grads = (job.gradient for job in live.jobs_of(optimizer, inputs).values())
+    grads = (job.gradient for job in live.jobs_of(step, inputs).values())
     return any(grad is not None and not grad.isfinite().all() for grad in grads)
 
 
 @torch.no_grad()
-def first_fault(optimizer: Any, inputs: Mapping[str, Any]) -> Fault | None:
+def first_fault(step: StepDescription, inputs: Mapping[str, Any]) -> Fault | None:
     """Take the step in plain torch, and if it ends badly, again while watching each operation."""
-    found = live.jobs_of(optimizer, inputs)
-    jobs, visited = list(found.values()), [_visited(optimizer, bound) for bound in found]
+    found = live.jobs_of(step, inputs)
+    jobs, visited = list(found.values()), [_visited(step, bound) for bound in found]
     try:
-        results = pure.run(jobs, Purpose.READING)
+        results = pure.run(jobs)
     except RuntimeError:  # A decomposition raises on NaN.
         if fault := next(_bad_inputs(found), None):
             return fault
@@ -83,14 +86,16 @@ def first_fault(optimizer: Any, inputs: Mapping[str, Any]) -> Fault | None:
 def _blame(found: Mapping[BoundParam, pure.Job], spoilt: Sequence[dict[Ref, Tensor]]) -> Fault:
     jobs, labels = list(found.values()), [bound.label for bound in found]
     seen: list[dict[int, Tensor]] = [{} for _ in jobs]
-    pure.run(jobs, Purpose.WATCHING, watches=[_watch(masks) for masks in seen])
-    bodies = [function.body for function in pure.compile_all(jobs, Purpose.WATCHING)]
+    results = pure.run(jobs, watches=[_watch(masks) for masks in seen])
+    kernels = (result.program.kernels if result.program else [] for result in results)
+    writes = [{ref: x for stage in stages for ref, x in stage.writes.items()} for stages in kernels]
     origins = {}
-    for n, (body, masks) in enumerate(zip(bodies, seen, strict=True)):
-        roots = {body.results[p]: mask for p, mask in spoilt[n].items() if p in body.results}
+    for n, (written, masks) in enumerate(zip(writes, seen, strict=True)):
+        nodes = reachable(written.values())
+        roots = {written[ref]: mask for ref, mask in spoilt[n].items() if ref in written}
         # A parameter may spoil a model reduction, and come out well itself.
-        exchanges = (x for x in body.operands if x.op is Op.EXCHANGE and x.serial in masks)
-        if origin := _origin(body.operands, roots | {x: masks[x.serial] for x in exchanges}, masks):
+        exchanges = (x for x in nodes if x.op is Op.EXCHANGE and x.serial in masks)
+        if origin := _origin(nodes, roots | {x: masks[x.serial] for x in exchanges}, masks):
             origins[n] = origin
     if origins:
         n = min(origins, key=lambda n: _precedence(origins[n]))
@@ -98,7 +103,7 @@ def _blame(found: Mapping[BoundParam, pure.Job], spoilt: Sequence[dict[Ref, Tens
     # No operation is at fault: a value is left as it was, stored as it was given, or rounded.
     n, ref = next((n, ref) for n, refs in enumerate(spoilt) for ref in refs)
     trace = jobs[n].trace
-    if ref not in bodies[n].results:
+    if ref not in writes[n]:
         return _came_in(labels[n](), trace, ref)
     problem = f"leaves the range of {jobs[n].weight.dtype}" if ref == WEIGHT else "is not finite"
     where = line_of(trace, ref.name or trace.new_weight.name)
@@ -132,14 +137,14 @@ def _came_in(parameter: str, trace: Trace, ref: Ref) -> Fault:
     return Fault(parameter, trace.name, None, None, f"{what} is not finite before the step")
 
 
-def _visited(optimizer: Any, bound: BoundParam) -> Tensor | bool:
+def _visited(step: StepDescription, bound: BoundParam) -> Tensor | bool:
     """A lazy step leaves alone the rows that a sparse gradient does not list."""
     param = bound.param
     grad = param.grad
-    if grad is None or not (grad.is_sparse and optimizer.param_groups[bound.group]["lazy"]):
+    if grad is None or not (grad.is_sparse and step.groups[bound.group]["lazy"]):
         return True
     mask = torch.zeros_like(param, dtype=torch.bool)
-    mask[tuple(grad._indices())] = True
+    mask[tuple(sparse_parts(grad)[0])] = True
     return mask
 
 
@@ -158,7 +163,7 @@ def _spoilt(job: pure.Job, result: pure.Result, visited: Any) -> Iterator[tuple[
             yield ref, mask
 
 
-def _watch(masks: dict[int, Tensor]) -> pure.Watch:
+def _watch(masks: dict[int, Tensor]) -> Watch:
     """Keep each condition, and where each number is not finite."""
 
     def watch(serial: int, value: Any) -> None:
@@ -172,22 +177,20 @@ def _watch(masks: dict[int, Tensor]) -> pure.Watch:
     return watch
 
 
-def _origin(
-    operands: Mapping[Node, Sequence[Node]], roots: dict[Node, Tensor], seen: dict[int, Tensor]
-) -> Node | None:
+def _origin(nodes: list[Node], roots: dict[Node, Tensor], seen: dict[int, Tensor]) -> Node | None:
     """Follow bad elements back, through only those arms of a `where` that were taken."""
     wanted, origins = dict(roots), []
-    for node in reversed(list(operands)):
+    for node in reversed(nodes):
         if node not in wanted or node.dtype is DType.BOOL or node.serial not in seen:
             continue
         mask = _fitted(wanted[node], seen[node.serial]) & seen[node.serial]
-        is_hyperparameter = node.op is Op.LOAD and node.attribute.space is Space.HYPERPARAMETER
+        is_hyperparameter = node.op is Op.LOAD and node.get(Ref).space is Space.HYPERPARAMETER
         if not mask.any() or is_hyperparameter:  # An infinite limit is no fault in itself.
             continue
         origins.append(node)
-        args = operands[node]
+        args = node.args
         shares = [mask if node.op in _ELEMENTWISE else mask.any()] * len(args)
-        if node.op is Op.WHERE and len(args) == 3 and args[0].dtype is DType.BOOL:
+        if node.op is Op.WHERE and args[0].serial in seen:
             shares[1:] = mask & seen[args[0].serial], mask & ~seen[args[0].serial]
         for arg, share in zip(args, shares, strict=True):
             if arg.serial in seen:
@@ -205,7 +208,7 @@ def _fitted(mask: Tensor, like: Tensor) -> Tensor:
 
 def _fault(parameter: str, trace: Trace, origin: Node) -> Fault:
     if origin.op is Op.LOAD:
-        return _came_in(parameter, trace, origin.attribute)
-    operation = origin.attribute if origin.op is Op.CALL else _OPERATIONS.get(origin.op)
+        return _came_in(parameter, trace, origin.get(Ref))
+    operation = origin.name if origin.op is Op.CALL else _OPERATIONS.get(origin.op)
     problem = "gives NaN or infinity" + (f", first in {operation}" if operation else "")
     return Fault(parameter, trace.name, *line_of(trace, origin.owner), problem)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symstep.codegen.emit.spelling import Purpose
 from symstep.codegen.tasks import View
 from symstep.rules.language import Rule
 from symstep.rules.language.keywords import refuse_unknown
@@ -49,7 +48,7 @@ class Functional:
                 f"A step of rule {self.rule.name!r} needs the inputs {sorted(missing)}."
             )
         jobs, tree = self._jobs(weights, gradients, state, hyperparameters)
-        results = pure.run(jobs, Purpose.DIFFERENTIATING)
+        results = pure.run(jobs, is_differentiated=True)
         new = map(_like, (r.weight for r in results), pytree().tree_leaves(weights))
         return tree.unflatten(new), tree.unflatten([r.state for r in results])
 
@@ -60,7 +59,7 @@ class Functional:
         if not having:
             known = sorted({view for job in jobs for view in job.trace.views})
             raise ValueError(f"There is no view {name!r}. Rule {self.rule.name!r} has {known}.")
-        results = pure.run([jobs[n] for n in having], Purpose.DIFFERENTIATING, View(name))
+        results = pure.run([jobs[n] for n in having], View(name), is_differentiated=True)
         viewed = {n: result.weight for n, result in zip(having, results, strict=True)}
         pairs = enumerate(pytree().tree_leaves(weights))
         return tree.unflatten([_like(viewed[n], w) if n in viewed else w for n, w in pairs])

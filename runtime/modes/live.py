@@ -9,6 +9,7 @@ from torch import Tensor
 
 from symstep.runtime.backends.torch.library import seed_of
 from symstep.runtime.backends.torch.pure import Job, with_inputs
+from symstep.runtime.description import StepDescription
 from symstep.runtime.params import layout
 from symstep.runtime.params.adapters import as_real, is_dtensor
 from symstep.runtime.params.bind import BoundParam
@@ -30,20 +31,20 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def jobs_of(optimizer: Any, inputs: Mapping[str, Any]) -> dict[BoundParam, Job]:
-    """The jobs hold the live tensors. Sparse gradients are made dense."""
-    groups, rules = optimizer.param_groups, optimizer._engine.rules
-    numbers = [with_inputs(rules[g["rule"]].bind(g).numbers, inputs) for g in groups]
-    jobs = {}
+def describe(optimizer: Any) -> StepDescription:
     with quietly():
-        engine = optimizer._engine
-        bound_params, entries = (
-            engine.bound_params(optimizer),
-            engine.keeper.entries(optimizer.state),
-        )
-        engine.choose_seeds(optimizer, bound_params)
-        for bound in bound_params:
-            param, state = bound.param, entries.get(bound.param, {})
+        step: StepDescription = optimizer.describe_step()
+    return step
+
+
+def jobs_of(step: StepDescription, inputs: Mapping[str, Any]) -> dict[BoundParam, Job]:
+    """The jobs hold the live tensors. Sparse gradients are made dense."""
+    groups, jobs = step.groups, {}
+    numbers = [with_inputs(step.rules[g["rule"]].bind(g).numbers, inputs) for g in groups]
+    step.choose_seeds()
+    with quietly():
+        for bound in step.bound_params:
+            param, state = bound.param, step.state.get(bound.param, {})
             state = in_float32(bound, state) if bound.signature.encodings else state
             weight, state = _whole(param), {key: _whole(value) for key, value in state.items()}
             if (grad := param.grad) is not None:

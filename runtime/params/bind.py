@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from symstep.codegen.analysis.format_choice import OTHERS
 from symstep.codegen.compiler import STEP, compacted, compile_program
-from symstep.codegen.formats.choice import OTHERS
-from symstep.codegen.formats.encodings import RESIDUALS
-from symstep.codegen.formats.floats import RANDOMLY_ROUNDED
+from symstep.codegen.formats import WEIGHT_FORMATS
 from symstep.codegen.ir import NOISE_KEY, DType, Scope
 from symstep.codegen.program import Program
 from symstep.codegen.signature import KernelSignature, shape_for
@@ -175,10 +174,10 @@ class Binder:
         gradient = self.last_gradients.get(param) or GradientKind(expected, 0)
         weight = layout.DTYPE_NAMES[local.dtype]
         weight_format = group["weight_format"] if local.element_size() == 2 else "nearest"
-        if weight == "float16" and weight_format in RESIDUALS:
+        if weight == "float16" and WEIGHT_FORMATS[weight_format].residual:
             raise RuleError(f"{weight_format!r} splits bfloat16 weights, and not float16 ones.")
         shape, order = shape_for(trace, adapter.shape), layout.axis_order(local)
-        is_random = weight_format in RANDOMLY_ROUNDED or group["state_format"] != "float32"
+        is_random = WEIGHT_FORMATS[weight_format].is_random or group["state_format"] != "float32"
         signature = _shared(
             weight=weight,
             gradient=layout.DTYPE_NAMES.get(gradient.dtype, weight),

@@ -16,8 +16,9 @@ from symstep.runtime.backends import choice
 from symstep.runtime.backends.torch.matrices import MatrixLauncher
 from symstep.runtime.groups import Group, Owner
 from symstep.runtime.launch.batch import KernelBatch
+from symstep.runtime.launch.collectives import Collective, combine
 from symstep.runtime.launch.gradients import DenseGradients, Finder, NoGradients, grad_of
-from symstep.runtime.launch.order import interleave
+from symstep.runtime.launch.order import ModelFold, ShardFold, order_of
 from symstep.runtime.launch.sparse import SparseGradients
 from symstep.runtime.launch.workspace import share_memory
 from symstep.runtime.params import flat
@@ -55,13 +56,18 @@ class LaunchPlan:
         self._readers = list(map(self._reader_for, batches))
         matrices = {b: MatrixLauncher(b) for b in batches if b.bound_params[0].trace.uses_matrices}
         self._work: list[Callable[[], None]] = []
-        for item in interleave(batches):
-            if not isinstance(item, tuple):
-                self._work.append(item)
-            elif (batch := batches[item[0]]).program.kernels[item[1]].scope is Scope.MATRIX:
-                self._work.append(partial(matrices[batch].launch, item[1]))
+        for item in order_of([batch.program for batch in batches]):
+            if isinstance(item, ShardFold):
+                self._work += Collective.all_for([(batches[n], share) for n, share in item.shares])
+            elif isinstance(item, ModelFold):
+                ends = item.sources, item.targets
+                columns = ([batches[n].column(ref) for n, ref in end] for end in ends)
+                self._work.append(partial(combine, item.fold, *columns))
             else:
-                self._work.append(partial(self._launchers[item[0]].launch, item[1]))
+                batch = batches[item.program]
+                is_matrix = batch.program.kernels[item.kernel].scope is Scope.MATRIX
+                launcher = matrices[batch] if is_matrix else self._launchers[item.program]
+                self._work.append(partial(launcher.launch, item.kernel))
         self._why_not_captured = _why_not_captured(batches, matrices.values())
         self._agreements = _agreements(batches)
         self._hyperparameters = Hyperparameters(groups, rules, bound_params)

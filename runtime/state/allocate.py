@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symstep.codegen.formats.encodings import LOW, RESIDUAL_KEY, Encoding, Part, quant_blocks_in
-from symstep.codegen.ir import DType, Scope, Space
-from symstep.codegen.program import StateSpec
+from symstep.codegen.formats.base import Encoding, Part
+from symstep.codegen.formats.floats import Floats
+from symstep.codegen.formats.split import RESIDUAL_KEYS
+from symstep.codegen.ir import QUANT_BLOCK, DType, Scope, Space
+from symstep.codegen.state import StateSpec
 from symstep.rules.language.trace import STEP_KEY, Shape
 from symstep.runtime.internals import version_of
 from symstep.runtime.params import flat, layout
@@ -23,7 +25,7 @@ from .convert import found_in, recode
 ParamState = dict[str, Any]
 State = MutableMapping[Tensor, ParamState]
 
-_FLOAT64 = Encoding(DType.F64)
+_FLOAT64 = Floats(DType.F64)
 
 
 class _Form(NamedTuple):
@@ -69,7 +71,7 @@ def conformed(
         for spec in specs:
             if move := _take(found, spec, bound, entry, copy):
                 moves.append(move)
-        for key in (RESIDUAL_KEY, RESIDUAL_KEY + LOW):  # Of a format that no longer applies.
+        for key in RESIDUAL_KEYS:  # Of a format that no longer applies.
             found.pop(key, None)
         entry |= {key: value for key, value in found.items() if key not in entry}
     moves.sort(key=lambda move: move.spec.key)
@@ -97,8 +99,7 @@ def _take(
 ) -> _Move | None:
     """Take one state out of `found`. Put it into the entry if it fits, or else say how it will."""
     if not (held := found_in(found, spec)):
-        initial = float(spec.initial) if _is_constant(spec.initial) else 0.0
-        return _Move(bound, entry, spec, _FLOAT64, initial)
+        return _Move(bound, entry, spec, _FLOAT64, spec.start)
     forms = [_form(held, part, bound) for part in held.parts]
     values = [found.pop(form.key) for form in forms]
     while stale := found_in(found, spec):  # Left by another format.
@@ -145,10 +146,6 @@ def _carry_out(moves: list[_Move], alignment: int) -> None:
         for part, tensor in zip(spec.parts, new, strict=True):
             key, shape, axes = _form(spec, part, bound)
             entry[key] = tensor if axes is None else bound.adapter.expose(tensor, shape, axes)
-
-
-def _is_constant(initial: Any) -> bool:
-    return isinstance(initial, float) or initial.is_number
 
 
 def _model_wide(
@@ -202,7 +199,7 @@ def _is_blank(entry: ParamState, spec: StateSpec) -> bool:
 def _form(spec: StateSpec, part: Part, bound: BoundParam) -> _Form:
     key, whole = part.ref.name, bound.adapter.shape
     if part.ref.space is Space.SCALES:
-        return _Form(key, (*whole[:1], quant_blocks_in(prod(whole[1:]))), (0,))
+        return _Form(key, (*whole[:1], -(-prod(whole[1:]) // QUANT_BLOCK)), (0,))
     if not spec.domain.is_array:
         return _Form(key, (), None)
     axes = {Scope.ELEMENT: tuple(range(len(whole))), Scope.AXIS: spec.domain.extent}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from symstep.codegen.formats.encodings import RESIDUAL_KEY
+from symstep.codegen.formats.split import RESIDUAL_KEY
 from symstep.rules.language import Rule
 from symstep.rules.language.trace import STEP_KEY
 from symstep.runtime.groups import MUST_APPLY, Group, as_builtin
@@ -78,7 +78,7 @@ def restore(
         formats = (saved.get("state_format", live["state_format"]) for saved, live in pairs)
         as_saved = [group | {"state_format": x} for group, x in zip(merged, formats, strict=True)]
         for side in (candidates, binder.bound_params(as_saved, state)):
-            offered.require_int8_state(side, state)
+            offered.require_encoded_state(side, state)
     is_foreign = ["rule" not in saved for saved in saved_groups]
     bound_params = [
         x

@@ -1,6 +1,5 @@
 """Find state in whichever encoding an entry holds it, and convert it to another."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,53 +7,43 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.compiler import conversion
-from symstep.codegen.formats.encodings import (
-    BFLOAT16,
-    CODES,
-    LOW,
-    SCALES,
-    Codes,
-    Encoding,
-    Residual,
-)
+from symstep.codegen.formats import recognise
+from symstep.codegen.formats.base import Encoding
+from symstep.codegen.formats.floats import Floats
 from symstep.codegen.ir import DType, Space
-from symstep.codegen.program import StateSpec
+from symstep.codegen.state import StateSpec
 from symstep.runtime.backends.torch import functions
 from symstep.runtime.backends.torch.quant_blocks import QuantBlocks, as_bits
 
 _AT_ONCE = 2**18
 """In elements. No more than this is ever held in float32."""
-_BYTES = {torch.int8: DType.I8, torch.uint8: DType.U8}
+_DTYPE_NAMES = {getattr(torch, dtype): dtype.value for dtype in DType}
 
 
 def found_in(entry: Mapping[str, Any], spec: StateSpec) -> StateSpec | None:
     """The spec with the encoding that the entry has it in. An entry's keys and dtypes tell."""
-    value, codes = entry.get(spec.key), entry.get(spec.key + CODES)
-    dtype: Any = getattr(value if value is not None else codes, "dtype", None)
-    if value is None and dtype in _BYTES:
-        pattern = re.compile(rf"{re.escape(spec.key + SCALES)}((?:_\d+)*)")
-        for match in filter(None, map(pattern.fullmatch, map(str, entry))):
-            order = tuple(map(int, match[1].split("_")[1:]))
-            return spec._replace(encoding=Codes(_BYTES[dtype], order))
-    if value is None:
-        return None
-    if isinstance(spec.encoding, Residual):
-        return spec._replace(encoding=Residual(DType.I8, spec.key + LOW in entry))
-    plain = Encoding(DType.F64 if dtype is torch.float64 else DType.F32)
-    return spec._replace(encoding=BFLOAT16 if dtype is torch.bfloat16 else plain)
+    if not (entry and spec.domain.is_array):
+        return None if entry.get(spec.key) is None else spec
+    values = (
+        (key, getattr(value, "dtype", None)) for key, value in entry.items() if value is not None
+    )
+    dtypes = {key: _DTYPE_NAMES.get(dtype, "") for key, dtype in values if type(key) is str}
+    encoding = recognise(spec.key, dtypes, spec.encoding)
+    return spec._replace(encoding=encoding) if encoding else None
 
 
 def recode(
     source: Encoding, old: Sequence[Tensor], target: Encoding, new: Sequence[Tensor]
 ) -> None:
     """Write `new` from `old`, a few rows at a time, rounding to the nearest."""
-    if source.parts("") == target.parts("") or type(source) is type(target) is Encoding:
+    is_cast = isinstance(source, Floats) and isinstance(target, Floats)
+    if is_cast or source.parts("") == target.parts(""):
         for a, b in zip(old, new, strict=True):
             b.copy_(a.detach().reshape(b.shape))
         return
-    if type(source) is Encoding:  # It may have any dtype that torch would cast.
+    if isinstance(source, Floats):  # It may have any dtype that torch would cast.
         old = [old[0].to(getattr(torch, source.dtype)).resolve_neg()]
-    if target.dtype is DType.U8 and old[0].numel() and old[0].amin() < 0:
+    if target.is_unsigned and old[0].numel() and old[0].amin() < 0:
         raise ValueError(
             "A state has negative values, but its rule keeps it at or above zero, so int8 would "
             "store no sign. Give that state the format 'float32' or 'bfloat16' in `state_format`."
@@ -66,9 +55,7 @@ def recode(
     refs = [part.ref for part in (*source.parts("old"), *target.parts("new"))]
     for tensors in zip(*pieces, strict=True) if new[0].numel() else ():
         at = dict(zip(refs, tensors, strict=True))
-        before, after = (
-            QuantBlocks(tensors[0].shape, getattr(e, "order", ())) for e in (source, target)
-        )
+        before, after = (QuantBlocks(tensors[0].shape, e.block_order) for e in (source, target))
         args = [
             before.spread(at[p].to(device)) if p.space is Space.SCALES else at[p].to(device)
             for p in stage.reads.values()

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symstep.codegen.formats.encodings import Codes
-from symstep.codegen.program import StateSpec
+from symstep.codegen.state import StateSpec
 from symstep.rules.language.trace import STEP_KEY
 from symstep.runtime.groups import Group
 from symstep.runtime.params.adapters import local_of
@@ -60,13 +59,15 @@ class Template:
             untouched -= empty  # A load has nothing to write there.
         return {key: value for key, value in entry.items() if key not in untouched}
 
-    def require_int8_state(
+    def require_encoded_state(
         self, bound_params: Sequence[BoundParam], state: Mapping[Any, ParamState]
     ) -> None:
         """Refuse a load that filled some state for no parameter whose keys depend on the format."""
         is_missing: dict[str, bool] = {}
         for bound in (x for x in bound_params if x.param in self._marks and x.local.numel()):
-            for spec in (spec for spec in bound.program.state if type(spec.encoding) is Codes):
+            for spec in (
+                spec for spec in bound.program.state if spec.parts[0].ref.name != spec.key
+            ):
                 if is_missing.get(spec.key, True):
                     is_missing[spec.key] = self._lacks(bound, spec, state.get(bound.param, {}))
         for key in (key for key, verdict in is_missing.items() if verdict):

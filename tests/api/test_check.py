@@ -12,7 +12,6 @@ from sympy.codegen.cfunctions import fma
 import symstep
 from symstep import norm, rules, where
 from symstep.cli import main
-from symstep.codegen.emit.spelling import Purpose
 from symstep.rules.language import nodes
 from symstep.runtime.backends.numba import launcher
 from symstep.runtime.backends.torch import pure
@@ -243,7 +242,7 @@ def test_debug_takes_rules_with_different_model_reductions(others, device):
     careful, plain = optimizer(params, debug=True), optimizer(clones(params))
     for _ in range(2):
         give_gradients(params, params_of(plain))
-        foreseen = pure.run(list(live.jobs_of(careful, {}).values()), Purpose.READING)
+        foreseen = pure.run(list(live.jobs_of(careful, {}).values()))
         careful.step(), plain.step()
         torch.testing.assert_close([result.weight for result in foreseen], params)
     assert_same(snapshot(careful), snapshot(plain))

@@ -9,7 +9,6 @@ import torch
 from sympy import Symbol
 from torch import Tensor
 
-from symstep.codegen.emit.spelling import Purpose
 from symstep.codegen.ir import DType, Node, Op
 from symstep.rules.language import Trace, nodes
 from symstep.rules.language.trace import Assignment
@@ -89,10 +88,10 @@ class ExactStep:
 def _named_values(jobs: Sequence[Job]) -> list[dict[str, Tensor]]:
     """Each equation's value, by the operations that the kernels use."""
     seen: list[dict[int, Any]] = [{} for _ in jobs]
-    pure.run(jobs, Purpose.WATCHING, watches=[values.__setitem__ for values in seen])
+    results = pure.run(jobs, watches=[values.__setitem__ for values in seen])
     named = []
-    for function, values in zip(pure.compile_all(jobs, Purpose.WATCHING), seen, strict=True):
-        names = reversed(list(function.dataflow.graph.names.items()))
+    for result, values in zip(results, seen, strict=True):
+        names = reversed(list(result.program.names.items() if result.program else ()))
         found = ((name, values.get(x.serial)) for x, name in names if _is_value(x))
         named.append({name: value for name, value in found if isinstance(value, Tensor)})
     return named
@@ -105,7 +104,7 @@ def _is_value(node: Node) -> bool:
 def _noise(jobs: Sequence[Job], draw: nodes.Noise) -> list[Tensor]:
     """The numbers that the kernels draw, which the exact step takes as an input."""
     drawing = [job._replace(trace=_drawing(job.trace, draw)) for job in jobs]
-    return [result.weight for result in pure.run(drawing, Purpose.READING)]
+    return [result.weight for result in pure.run(drawing)]
 
 
 @cache

@@ -17,7 +17,7 @@ from sympy import Basic, Symbol
 from sympy.codegen import cfunctions
 from sympy.logic import boolalg
 
-from symstep.codegen.lower.step import FLAG_SUFFIX
+from symstep.codegen.state import FLAG_SUFFIX
 from symstep.rules.language import Trace, nodes
 from symstep.rules.language.trace import MODEL_STEP_KEY, STEP_KEY
 from symstep.runtime.backends.torch.pure import Job

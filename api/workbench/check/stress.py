@@ -176,10 +176,10 @@ def _run(
     for step in range(1, STEPS + 1):
         for param in params:
             param.grad = random(param.shape, case.gradients)
-        jobs = [_copied(job) for job in live.jobs_of(optimizer, inputs).values()]
+        jobs = [_copied(job) for job in live.jobs_of(live.describe(optimizer), inputs).values()]
         trace, finding = jobs[0].trace, partial(Finding, case.name, step, model, ())
         try:
-            if fault := debug.first_fault(optimizer, inputs):
+            if fault := debug.first_fault(live.describe(optimizer), inputs):
                 location, equation = fault.location or trace.location, fault.equation or rule.name
                 return finding(location, equation, fault.problem)
             exact = accuracy.ExactStep(jobs)

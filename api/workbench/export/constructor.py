@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from symstep.codegen.emit.spelling import number, quoted
 from symstep.rules.language import Rule
 from symstep.rules.language.keywords import Slots, refuse_unknown
 
 from .callees import is_literal
+from .literals import number, quoted
 
 
 class Constructor:
@@ -60,7 +60,7 @@ class Constructor:
             allowed = self._rule.keywords[name].allowed
             if allowed and members:
                 below = f" < {allowed.high!r}" * (allowed.high < math.inf)
-                tests = (f"{number(allowed.low).code} <= {x}{below}" for x in members)
+                tests = (f"{number(allowed.low)} <= {x}{below}" for x in members)
                 yield f"require({' and '.join(tests)}, {quoted(f'`{name}` must be {allowed}.')})"
 
 

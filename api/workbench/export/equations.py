@@ -7,18 +7,19 @@ from functools import cached_property, partial
 from symstep.codegen.analysis import model_wide
 from symstep.codegen.compiler import STEP, compile_program
 from symstep.codegen.emit.naming import Namespace
-from symstep.codegen.emit.spelling import Purpose, number, quoted
-from symstep.codegen.emit.whole_tensors import Outside, signature_for, start_of, write
 from symstep.codegen.ir import Across, Node, Scope
 from symstep.codegen.lower.step import lower
-from symstep.codegen.program import Program, StateSpec
-from symstep.codegen.signature import KernelSignature
+from symstep.codegen.program import Program
+from symstep.codegen.signature import KernelSignature, whole_tensor_signature
+from symstep.codegen.state import StateSpec
 from symstep.codegen.tasks import Step, Task, View
 from symstep.rules.language import RuleError, Trace
 
 from .callees import Callees
+from .literals import number, quoted
 from .merging import merged
 from .variants import Refusal, Tree, Variant, variants_in
+from .whole_tensor import Outside, write
 
 
 class Equations:
@@ -99,7 +100,7 @@ class Equations:
             dataflow = lower(leaf.trace, _signature(leaf), task)
             callees = [self._callees.name_of(c.function) for c in dataflow.graph.callees]
             outside = Outside(callees, name_of, self._noise_name)
-            return write(leaf.trace, dataflow, Purpose.READING, outside).lines
+            return write(leaf.trace, dataflow, outside)
 
         return merged(self.tree, lines)
 
@@ -110,7 +111,7 @@ def _view(name: str, trace: Trace) -> View | None:
 
 def _signature(variant: Variant) -> KernelSignature:
     dtype = "float64" if variant.dtype == "float64" else "float32"
-    return signature_for(variant.trace, variant.shape, dtype)
+    return whole_tensor_signature(variant.trace, variant.shape, dtype)
 
 
 def _program(variant: Variant) -> Program:
@@ -118,7 +119,7 @@ def _program(variant: Variant) -> Program:
 
 
 def _slot(spec: StateSpec, variant: Variant) -> str:
-    arguments = [f"start={number(start).code}"] if (start := start_of(spec)) else []
+    arguments = [f"start={number(start)}"] if (start := spec.start) else []
     if spec.scope is Scope.AXIS:
         arguments.insert(0, _axis_shape(spec.domain.extent, len(variant.shape)))
     elif spec.domain.is_array:

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from symstep.codegen.compiler import compile_program
 from symstep.codegen.emit.naming import identifier
-from symstep.codegen.emit.spelling import quoted
-from symstep.codegen.emit.whole_tensors import signature_for
 from symstep.codegen.ir import GRADIENT, STATE, WEIGHT, Fold, Ref, Scope, Space, TensorFact
 from symstep.codegen.launch_config import DEFAULT_CONFIGS
 from symstep.codegen.program import Exchange, Program
 from symstep.codegen.render import render
+from symstep.codegen.signature import whole_tensor_signature
 from symstep.codegen.tables import TABLES, TilingColumns
 from symstep.codegen.tiling import Tiling
 
 from .equations import Equations
 from .excerpts import excerpt
+from .literals import quoted
 from .merging import merged
 from .variants import Refusal, Variant
 
@@ -37,7 +37,7 @@ class Kernels:
     def _lines(self, leaf: Variant | Refusal) -> list[str] | None:
         if isinstance(leaf, Refusal):
             return None
-        signature = signature_for(leaf.trace, leaf.shape, leaf.dtype)
+        signature = whole_tensor_signature(leaf.trace, leaf.shape, leaf.dtype)
         if leaf.dtype in ("bfloat16", "float16"):
             signature = replace(signature, weight_format="stochastic")
         program = compile_program(leaf.trace, signature, self._equations.tasks[leaf.trace])

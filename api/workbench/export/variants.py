@@ -8,13 +8,15 @@ import sympy
 from sympy import Expr
 
 from symstep.codegen.compiler import STEP, compile_program
-from symstep.codegen.emit.spelling import ATOM, number
-from symstep.codegen.emit.whole_tensors import parameter_names, signature_for
+from symstep.codegen.signature import whole_tensor_signature
 from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.keywords import Binding
 from symstep.rules.language.trace import Shape
 from symstep.rules.language.tracing.run import run
 from symstep.rules.language.tracing.tracer import Tracer
+
+from .literals import number
+from .whole_tensor import parameter_names
 
 MOST_QUESTIONS = 5
 """On one path through a rule. Each can double the file, so later ones keep their first answer."""
@@ -152,7 +154,7 @@ class Explorer:
                 "Export it for the torch back end."
             )
         try:
-            compile_program(trace, signature_for(trace, shape, "float32"), STEP)
+            compile_program(trace, whole_tensor_signature(trace, shape, "float32"), STEP)
         except RuleError as error:
             error.depends_on_shape = True
             raise
@@ -161,7 +163,8 @@ class Explorer:
         pairs = zip(trace.hyperparameters, parameter_names(trace), strict=True)
         spelled: dict[Any, Any] = {symbol: sympy.Symbol(name) for symbol, name in pairs}
         spelled |= {
-            x: sympy.Symbol(number(float(x)).at_least(ATOM)) for x in question.atoms(sympy.Float)
+            x: sympy.Symbol(f"({number(float(x))})" if x < 0 else number(float(x)))
+            for x in question.atoms(sympy.Float)
         }
         try:
             return sympy.pycode(question.xreplace(spelled))

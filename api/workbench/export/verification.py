@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from symstep.codegen.compiler import STEP
-from symstep.codegen.emit.spelling import Purpose
 from symstep.codegen.tasks import View
 from symstep.rules.language import Rule, RuleError, nodes
 from symstep.runtime.backends.torch import pure
@@ -176,7 +175,7 @@ def _compare(
             )
         ]
         try:
-            expected = pure.run(jobs, Purpose.READING, task)  # type: ignore[arg-type]
+            expected = pure.run(jobs, task)  # type: ignore[arg-type]
         except Exception as error:
             # The rule itself may fail on random values, or on the scalar that no one asked for.
             is_refused = isinstance(error, RuleError)

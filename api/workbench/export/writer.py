@@ -13,8 +13,6 @@ import jinja2
 
 from symstep.codegen.compiler import require_choice
 from symstep.codegen.emit.naming import Namespace, identifier
-from symstep.codegen.emit.spelling import quoted
-from symstep.codegen.emit.whole_tensors import RESERVED, parameter_names
 from symstep.rules.language import Rule, Trace
 from symstep.rules.language.rule import require_rule
 from symstep.workbench.settings import read_shapes
@@ -24,8 +22,10 @@ from .callees import Callees
 from .constructor import Constructor
 from .equations import Equations
 from .kernels import Kernels
+from .literals import quoted
 from .variants import Explorer
 from .verification import verify
+from .whole_tensor import RESERVED, parameter_names
 
 BACKENDS = ("torch", "triton")
 DTYPES = ("float32", "float64", "bfloat16", "float16")

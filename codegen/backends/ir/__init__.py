@@ -11,5 +11,5 @@ IR = Dialect(
     bitcast="bitcast({0}, {dtype})",
     where="where({0}, {1}, {2})",
     call="{name}({args})",
-    special={"quant_max": "quant_max({0})"},
+    special={"quant_max": "quant_max({0})", "branch": "({1} if {0} else {2})"},
 )

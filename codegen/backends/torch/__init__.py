@@ -1,6 +1,9 @@
-"""torch source, with a function for each stage."""
+"""torch source, with a function for each stage. It also spells every back end's matrix stages."""
+
+from dataclasses import replace
 
 from symstep.codegen.emit.dialect import Dialect
+from symstep.codegen.ir import DType
 
 TORCH = Dialect(
     name="torch",
@@ -10,5 +13,20 @@ TORCH = Dialect(
     bitcast="{0}.view({dtype})",
     where="torch.where({0}, {1}, {2})",
     call="torch.{name}({args})",
-    special={"quant_max": "groups.max({0})"},
+    special={"quant_max": "quant_blocks.max({0})", "branch": "matrix.branch({args})"},
 )
+
+WATCHED = replace(TORCH, around="watch({serial}, {0})")
+"""Shows every value to an observer, to find where a NaN arises or digits are lost."""
+
+_CAREFUL = "derivatives.apply(torch.{name}, {args})"
+DIFFERENTIABLE = replace(
+    TORCH,
+    call=_CAREFUL,
+    special={
+        **TORCH.special,
+        **{(name, dtype): _CAREFUL for name in ("mul", "div") for dtype in (DType.F32, DType.F64)},
+        **dict.fromkeys(("product", "call", "fold_max"), "derivatives.{name}({args})"),
+    },
+)
+"""Has a derivative of zero wherever torch's would be NaN or infinite."""

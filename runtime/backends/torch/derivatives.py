@@ -5,13 +5,13 @@ operation is done twice: for its value, and for its derivatives on operands made
 nothing but torch's own operations, and so holds at any order, in forward mode and under `vmap`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import library
+from . import library, matrix_library
 
 
 def _away_from_origin(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -50,7 +50,11 @@ def amax(x: Tensor, axes: library.Axes = None) -> Tensor:
     return torch.where(is_regular, library.amax(torch.where(is_regular, x, 0), axes), result)
 
 
-def matmul(*args: Any, **weights: Any) -> Tensor:
+def fold_max(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return amax(x, tuple(axis + 1 for axis in axes))
+
+
+def product(*args: Any, **weights: Any) -> Tensor:
     result = library.matmul(*(x.detach() for x in args), **weights)
     is_regular = result.isfinite().all()
     operands: Any = (torch.where(is_regular, x, 0) for x in args)
@@ -79,10 +83,6 @@ class _FiniteGradient(torch.autograd.Function):
         return tangent.clone()
 
 
-def call(function: Any, w: Tensor, shapes: Any, *args: Tensor, needed: Any = True) -> list[Tensor]:
-    try:
-        needed = bool(needed)
-    except RuntimeError:  # Under `vmap` it may be needed for a part of the batch.
-        needed = True
+def call(*args: Tensor, **fixed: Any) -> list[Tensor]:
     operands = (_FiniteGradient.apply(x) if x.is_floating_point() else x for x in args)
-    return library.call(function, w, shapes, *operands, needed=needed)
+    return matrix_library.call(*operands, **fixed)

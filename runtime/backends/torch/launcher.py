@@ -99,10 +99,10 @@ class Launcher:
             ]
             args += [positions()] if needs_positions else []
             if stage.tiling and stage.tiling.has_quant_blocks:
-                groups = QuantBlocks(shape, layout.axis_order(param))
+                blocks = QuantBlocks(shape, layout.axis_order(param))
                 for n, ref in enumerate(stage.reads.values()):
-                    args[n] = groups.spread(args[n]) if ref.space is Space.SCALES else args[n]
-                args.append(groups)
+                    args[n] = blocks.spread(args[n]) if ref.space is Space.SCALES else args[n]
+                args.append(blocks)
             # A result may be an argument itself, which an earlier write must not change.
             results = [
                 result.clone() if any(result is arg for arg in args) else result
@@ -114,7 +114,7 @@ class Launcher:
                     _fold_into(target, ref.fold, result.expand(shape))
                 elif ref not in skipped:
                     is_scale = ref.space is Space.SCALES
-                    arrays[ref][index_of(ref)] = groups.firsts(result) if is_scale else result
+                    arrays[ref][index_of(ref)] = blocks.firsts(result) if is_scale else result
 
     def _pieces(self, stage: Stage, row: int, arrays: dict[Ref, Tensor]) -> Iterator[_Piece]:
         bound, gradient = self._batch.bound_params[row], self._batch.gradients[row]

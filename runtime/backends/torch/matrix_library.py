@@ -29,15 +29,12 @@ def product(
     if a.is_cpu and _is_emulated(dtype):  # The same roundings, many times sooner.
         wide = (None if x is None else x.float() for x in (a, b, addend))
         return product(*wide, alpha=alpha, beta=beta).to(dtype)  # type: ignore[arg-type, misc]
-    if addend is not None and a.ndim > 3:  # BLAS takes one batch axis.
-        flat = (x.flatten(0, -3) for x in (a, b, addend))
-        return product(*flat, alpha=alpha, beta=beta).view(addend.shape)  # type: ignore[arg-type, misc]
     if a.ndim == 3 and len(a) == 1:  # On a CPU, the batched form copies a transposed factor.
         a, b = a[0], b[0]
         if addend is None and a.is_cpu and len(a) >= 2 * _STRIP and b.is_set_to(a.T):
             return _gram(a)[None]
-        return (a @ b if addend is None else addend[0].addmm(a, b, alpha=alpha, beta=beta))[None]
-    return a @ b if addend is None else torch.baddbmm(addend, a, b, alpha=alpha, beta=beta)
+        return library.matmul(a, b, None if addend is None else addend[0], alpha, beta)[None]
+    return library.matmul(a, b, addend, alpha, beta)
 
 
 def _gram(a: Tensor) -> Tensor:
@@ -52,6 +49,13 @@ def _gram(a: Tensor) -> Tensor:
 @cache
 def _is_emulated(dtype: torch.dtype) -> bool:
     return dtype in _NATIVE and not any(map(torch.cpu.get_capabilities().get, _NATIVE[dtype]))
+
+
+def branch(condition: bool | Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    """The condition is a tensor only under `vmap`, and then both arms have been computed."""
+    if isinstance(condition, Tensor):
+        return torch.where(condition, if_true, if_false)
+    return if_true if condition else if_false
 
 
 def transpose(x: Tensor) -> Tensor:

@@ -1,33 +1,42 @@
-"""Step whole tensors by generated functions of plain torch, changing none of them."""
+"""Run a program's stages on whole tensors and change none of them, so that autograd can follow.
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from functools import lru_cache
-from graphlib import TopologicalSorter
+These are the torch back end's own functions, in the order that every back end launches them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from symstep.codegen.analysis import model_wide
+from symstep.codegen.backends.torch import DIFFERENTIABLE, TORCH, WATCHED
 from symstep.codegen.compiler import STEP, compile_program
-from symstep.codegen.emit import whole_tensors
-from symstep.codegen.emit.spelling import Purpose
-from symstep.codegen.ir import Fold, Op, Scope, reachable
-from symstep.codegen.lower.step import Dataflow, lower
-from symstep.codegen.program import Program
-from symstep.codegen.signature import KernelSignature
+from symstep.codegen.ir import (
+    GRADIENT,
+    STATE,
+    WEIGHT,
+    Fold,
+    Node,
+    Op,
+    Ref,
+    Scope,
+    Space,
+    TensorFact,
+)
+from symstep.codegen.program import Program, Stage
+from symstep.codegen.signature import KernelSignature, whole_tensor_signature
 from symstep.codegen.tasks import Step, Task
 from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.keywords import Input, read_number
+from symstep.runtime.launch.order import Launch, ModelFold, order_of
 
-from . import derivatives, library
+from . import derivatives, library, watching
 from .call_trials import first_misfit
-from .library import Slot, completed, scalar, stored, together, widened
-
-Watch = Callable[[int, Any], None]
-"""Is shown the serial and the value of each operation."""
-Order = tuple[tuple[Fold, str], ...]
-"""The fold and the key of each model reduction, after those that it needs."""
+from .functions import in_torch
+from .library import Slot, completed, scalar, stored, widened
+from .matrix_library import CallError
+from .watching import Watch
 
 
 class Job(NamedTuple):
@@ -49,50 +58,45 @@ class Job(NamedTuple):
     @property
     def signature(self) -> KernelSignature:
         dtype = "float64" if self.weight.dtype == torch.float64 else "float32"
-        return whole_tensors.signature_for(self.trace, self.weight.shape, dtype, self.wide_state)
+        return whole_tensor_signature(self.trace, tuple(self.weight.shape), dtype, self.wide_state)
+
+    @property
+    def program(self) -> Program:
+        return compile_program(self.trace, self.signature, STEP)
 
     @property
     def layout(self) -> dict[str, Slot]:
-        specs = compile_program(self.trace, self.signature, STEP).state
         shape = tuple(self.weight.shape)
         return {
-            spec.key: Slot(
-                spec.domain.shape_for(shape) if spec.domain.is_array else None,
-                whole_tensors.start_of(spec),
-            )
-            for spec in specs
+            s.key: Slot(s.domain.shape_for(shape) if s.domain.is_array else None, s.start)
+            for s in self.program.state
         }
 
     @property
     def model_wide(self) -> list[str]:
-        specs = compile_program(self.trace, self.signature, STEP).state
-        return [spec.key for spec in specs if spec.scope is Scope.MODEL]
-
-    def try_calls(self) -> None:
-        """Refuse the functions that a step would refuse."""
-        program, device = compile_program(self.trace, self.signature, STEP), self.weight.device
-        if program.callees and device.type != "meta" and (misfit := first_misfit(program, device)):
-            refs = {a.symbol.name: a.location for a in self.trace.assignments}
-            problem = f"in the equation for `{misfit.equation}`, {misfit.problem}"
-            location = refs.get(misfit.equation, self.trace.location)
-            raise RuleError(problem, location, self.trace.name) from misfit.cause
+        return [spec.key for spec in self.program.state if spec.scope is Scope.MODEL]
 
     def full_state(self) -> dict[str, Any]:
         layout, device = self.layout, self.weight.device
         state = completed(self.state, layout, widened(self.weight))
         return state | {key: state[key].to(device) for key in layout}
 
-
-class Compiled(NamedTuple):
-    function: Callable[..., Any]
-    dataflow: Dataflow
-    body: whole_tensors.Body
-    order: Order
+    def try_calls(self) -> None:
+        """Refuse the functions that a step would refuse."""
+        trace, program, device = self.trace, self.program, self.weight.device
+        if program.callees and device.type != "meta" and (misfit := first_misfit(program, device)):
+            lines = {a.symbol.name: a.location for a in trace.assignments}
+            problem = f"in the equation for `{misfit.equation}`, {misfit.problem}"
+            location = lines.get(misfit.equation, trace.location)
+            raise RuleError(problem, location, trace.name) from misfit.cause
 
 
 class Result(NamedTuple):
+    """A parameter after its step, and the program that took it, if any did."""
+
     weight: Tensor
     state: dict[str, Any]
+    program: Program | None = None
 
 
 def with_inputs(numbers: Sequence[Any], inputs: Mapping[str, Any]) -> list[Any]:
@@ -102,99 +106,131 @@ def with_inputs(numbers: Sequence[Any], inputs: Mapping[str, Any]) -> list[Any]:
     ]
 
 
-@lru_cache(maxsize=512)
-def compiled(
-    trace: Trace, signature: KernelSignature, task: Task, purpose: Purpose, order: Order
-) -> Compiled:
-    dataflow = lower(trace, signature, task)
-    callees = {f"_callee_{n}": c.function for n, c in enumerate(dataflow.graph.callees)}
-    outside = whole_tensors.Outside(list(callees), reduction_order=[key for _, key in order])
-    body = whole_tensors.write(trace, dataflow, purpose, outside)
-    names = ["w", "g", "state", whole_tensors.NOISE_KEY, "watch"]
-    names += whole_tensors.parameter_names(trace)
-    source = "\n    ".join([f"def _step({', '.join(names)}):", *body.lines])
-    scope: dict[str, Any] = (
-        vars(library) | callees | {"finite": derivatives, "call": derivatives.call}
-    )
-    exec(compile(source, "<symstep plain torch>", "exec"), scope)
-    return Compiled(scope["_step"], dataflow, body, order)
-
-
-def compile_all(jobs: Sequence[Job], purpose: Purpose, task: Task = STEP) -> list[Compiled]:
-    """A step's functions also take part in the model reductions of the other variants."""
-    tasks = dict.fromkeys((job.trace for job in jobs), task)
-    if task == STEP:
-        programs = {job.trace: compile_program(job.trace, job.signature, STEP) for job in jobs}
-        tasks = {trace: Step(owed) for trace, owed in model_wide.contributions(programs).items()}
-    order = _order(
-        dict.fromkeys(compile_program(job.trace, job.signature, tasks[job.trace]) for job in jobs)
-    )
-    return [compiled(job.trace, job.signature, tasks[job.trace], purpose, order) for job in jobs]
-
-
-def _order(programs: Iterable[Program]) -> Order:
-    """One order that suits all, as a function waits at each reduction that it meets."""
-    sorter: TopologicalSorter[tuple[Fold, str]] = TopologicalSorter()
-    for program in (program for program in programs if program.model_transfers):
-        written = (x for stage in program.kernels for x in stage.writes.values())
-        needs = {x: reachable(x.args) for x in reachable(written) if x.op is Op.EXCHANGE}
-        for transfer in program.model_transfers:
-            sorter.add((transfer.fold, transfer.key))
-        for node, earlier in needs.items():
-            others = (x for x in earlier if x in needs and x.attribute != node.attribute)
-            sorter.add(node.attribute[:2], *(x.attribute[:2] for x in others))
-    return tuple(sorter.static_order())
-
-
-def _in_order(run: Any, order: Order, device: torch.device) -> Generator[Any, Tensor, Tensor]:
-    """A run that joins every reduction, with a neutral share in those of other rules."""
-    answers: dict[str, Tensor] = {}
-
-    def advanced(answer: Tensor | None) -> Any:
-        try:
-            asked = run.send(answer)
-        except StopIteration as stop:
-            return stop.value
-        return advanced(answers[asked[0]]) if asked[0] in answers else asked
-
-    asked = run if isinstance(run, Tensor) else advanced(None)
-    for fold, key in order:
-        is_own = not isinstance(asked, Tensor) and asked[0] == key
-        share = asked[2] if is_own else scalar(fold.identity).to(device)
-        answers[key] = (yield key, torch.sum if fold is Fold.SUM else torch.amax, share).to(device)
-        asked = advanced(answers[key]) if is_own else asked
-    return asked
-
-
 def run(
-    jobs: Sequence[Job], purpose: Purpose, task: Task = STEP, watches: Sequence[Watch] = ()
+    jobs: Sequence[Job],
+    task: Task = STEP,
+    is_differentiated: bool = False,
+    watches: Sequence[Watch] = (),
 ) -> list[Result]:
     """A job with no gradient keeps its weight and state, apart from what is model-wide."""
-    states = [job.full_state() for job in jobs]
-    functions = compile_all(jobs, purpose, task)
-    active = [n for n, job in enumerate(jobs) if job.is_active]
-
-    def start(n: int) -> Any:
-        job = jobs[n]
-        assert job.gradient is not None
-        job.try_calls()
-        w = widened(job.weight)
-        key, *numbers = (scalar(x).to(w.device) for x in (job.noise_key, *job.numbers))
-        watch = watches[n] if watches else None
-        run = functions[n].function(w, job.gradient.to(w.dtype), states[n], key, watch, *numbers)
-        return _in_order(run, functions[n].order, w.device)
-
-    weights = [job.weight for job in jobs]
-    devices = {jobs[n].weight.device.type for n in active}
-    with torch.autocast(min(devices - {"cpu", "meta"}, default="cpu"), enabled=False):
-        new_weights = together([start(n) for n in active])
-    for n, new in zip(active, new_weights, strict=True):
-        old = jobs[n].weight
-        weights[n] = (new if new.shape == old.shape else new.expand(old.shape).clone()).to(old)
-        states[n] = stored(states[n], jobs[n].layout, widened(old))
+    tasks: dict[Trace, Task] = dict.fromkeys((job.trace for job in jobs), task)
+    if task == STEP:  # Each variant also takes part in the model reductions of the others.
+        owed = model_wide.contributions({job.trace: job.program for job in jobs})
+        tasks = {trace: Step(contributions) for trace, contributions in owed.items()}
+    active = {
+        n: _Memory(job, tasks[job.trace], is_differentiated, watches[n] if watches else None)
+        for n, job in enumerate(jobs)
+        if job.is_active
+    }
+    memories = list(active.values())
+    devices = {job.weight.device.type for job in jobs} - {"cpu", "meta"}
+    with torch.autocast(min(devices, default="cpu"), enabled=False):
+        for item in order_of([memory.program for memory in memories]):
+            if isinstance(item, Launch):
+                memories[item.program].run(item.kernel)
+            elif isinstance(item, ModelFold):
+                shares = [memories[n][ref] for n, ref in item.sources]
+                whole = torch.stack([share.to(shares[0].device) for share in shares])
+                result = memories[0].fold(item.fold, whole, ())
+                for n, ref in item.targets:
+                    memories[n][ref] = result.to(memories[n][ref].device)
+    results = [
+        active[n].result() if n in active else Result(job.weight, job.full_state())
+        for n, job in enumerate(jobs)
+    ]
     for name, n in {jobs[n].trace.name: n for n in active}.items():
-        resting = (
-            s for j, s in zip(jobs, states, strict=True) if j.trace.name == name and not j.is_active
+        pairs = zip(jobs, results, strict=True)
+        resting = (r.state for job, r in pairs if job.trace.name == name and not job.is_active)
+        library.share(jobs[n].model_wide, results[n].state, resting)
+    return results
+
+
+class _Memory(dict[Ref, Tensor]):
+    """The value of each of one parameter's references. A stage's writes replace them."""
+
+    def __init__(self, job: Job, task: Task, is_differentiated: bool, watch: Watch | None) -> None:
+        assert job.gradient is not None
+        self.program = program = compile_program(job.trace, job.signature, task)
+        self._job, self._state, self._watch = job, job.full_state(), watch
+        self._w, self._amax = widened(job.weight), library.amax
+        dialect = WATCHED if watch else TORCH
+        if is_differentiated:
+            dialect, self._amax = DIFFERENTIABLE, derivatives.amax
+        self._functions = in_torch(program, dialect)
+        self.update({WEIGHT: self._w, GRADIENT: job.gradient.to(self._w.dtype)})
+        for name, value in zip(program.hyperparameters, job.numbers, strict=True):
+            self[Ref(Space.HYPERPARAMETER, name)] = scalar(value).to(self._w.device)
+        job.try_calls()
+
+    def __missing__(self, ref: Ref) -> Tensor:
+        w = self._w
+        if ref.space in STATE:
+            return self._state[ref.name]
+        if ref.space is Space.SCRATCH:  # A branch skipped the stage that writes it.
+            return w.new_zeros(ref.domain.shape_for(w.shape))
+        facts: dict[str, int] = {
+            TensorFact.NUMEL: w.numel(),
+            TensorFact.NOISE_KEY: self._job.noise_key,
+        }
+        value = w.shape[ref.number] if ref.name == TensorFact.SIZE else facts.get(ref.name, 1)
+        return scalar(value).to(w.device)
+
+    def run(self, kernel: int) -> None:
+        stage, function, w = self.program.kernels[kernel], self._functions[kernel], self._w
+        is_stacked = stage.scope is Scope.MATRIX
+        args: list[Any] = [self._read(stage, node, ref) for node, ref in stage.reads.items()]
+        if is_stacked:
+            args = [self.program.callees, *map(_for_matrix_stage, args)]
+        elif any(node.op is Op.INDEX for node in stage.body):
+            args.append(library.positions(w))
+        try:
+            with watching.shown_to(self._watch, is_stacked):
+                results = function(w.device, *args)
+        except CallError as error:
+            raise error.__cause__ or ValueError(str(error)) from None
+        for ref, value in zip(stage.writes, results, strict=True):
+            if value is not None:
+                self[ref] = self._written(stage, ref, value[0] if is_stacked else value)
+
+    def fold(self, fold: Fold, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """Reduce to a shape that broadcasts to that of `x`."""
+        axes = tuple(a for a, n in enumerate(x.shape) if not shape or shape[a] != n)
+        reducer: Callable[..., Tensor] = library.total if fold is Fold.SUM else self._amax
+        return (reducer(x, axes) if axes else x).reshape(shape)
+
+    def result(self) -> Result:
+        job, state = self._job, {ref.name: x for ref, x in self.items() if ref.space in STATE}
+        state = stored(self._state | state, job.layout, self._w)
+        weight = self[WEIGHT] if self[WEIGHT].is_contiguous() else self[WEIGHT].clone()
+        return Result(weight.to(job.weight), state, self.program)
+
+    def _read(self, stage: Stage, node: Node, ref: Ref) -> Tensor:
+        value = self[ref].to(getattr(torch, node.dtype))
+        if stage.scope is Scope.MATRIX:
+            value = value.reshape(node.domain.extent)
+        if self._watch:
+            self._watch(node.serial, value)
+        return value
+
+    def _written(self, stage: Stage, ref: Ref, value: Tensor) -> Tensor:
+        if ref.fold:
+            whole = value.expand(stage.domain.shape_for(self._w.shape))
+            return self.fold(ref.fold, whole, ref.domain.shape_for(self._w.shape)).to(
+                self[WEIGHT].device
+            )
+        if ref.space in (Space.SLOT, Space.SCALAR):
+            return scalar(value)
+        like = (
+            ref.domain.shape_for(self._w.shape) if ref.space is Space.SCRATCH else self[ref].shape
         )
-        library.share(jobs[n].model_wide, states[n], resting)
-    return list(map(Result, weights, states))
+        return value.to(self._w.dtype).expand(like)
+
+
+def _for_matrix_stage(value: Tensor) -> Tensor | bool:
+    """A stack of one. A condition is a bool, unless it differs along a batch of `vmap`."""
+    if value.dtype is torch.bool and not value.ndim:
+        try:
+            return bool(value)
+        except RuntimeError:
+            return value
+    return value[None]

@@ -1,4 +1,4 @@
-"""The groups of elements that share a scale, in plain torch."""
+"""Quantisation blocks, the runs of elements that share a scale, in torch."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from symstep.codegen.ir import QUANT_BLOCK
 
 
 class QuantBlocks(NamedTuple):
-    """Of some whole rows. Groups run along the axes in `order`, or else in row-major order."""
+    """The blocks of some whole rows, along the axes in `order` or else in row-major order."""
 
     shape: torch.Size
     order: tuple[int, ...]
 
     def spread(self, scales: Tensor) -> Tensor:
-        """Give each element its group's value."""
+        """Give each element its block's value."""
         order = self.order or tuple(range(len(self.shape)))
         rows = scales.repeat_interleave(QUANT_BLOCK, 1)[:, : self.shape[1:].numel()]
         return rows.reshape([self.shape[a] for a in order]).movedim(tuple(sorted(order)), order)

@@ -7,7 +7,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
-from symstep.codegen.lower.functions import PRIMITIVES
+from symstep.codegen.composites.functions import PRIMITIVES
 from symstep.runtime.backends.numba.libtorch import address_of
 
 from .processor import processor

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
 
 from symstep.codegen.ir import Graph, Node, Op
 
@@ -13,9 +12,8 @@ PRIMITIVES = {
     **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
     **dict.fromkeys(("maximum", "minimum", "pow", "fmod", "atan2", "hypot"), 2),
 }
-"""The functions of `Op.CALL`, with their numbers of arguments."""
+"""The functions that every back end spells, by C's names, with their numbers of arguments."""
 
-_RENAMED = {"Abs": "abs", "ceiling": "ceil"}
 _RECIPROCALS = {"cot": "tan", "sec": "cos", "csc": "sin"}
 _RECIPROCALS |= {f"{name}h": f"{base}h" for name, base in _RECIPROCALS.items()}
 
@@ -44,33 +42,22 @@ def _sinc(graph: Graph, x: Node) -> Node:
     return graph.where(graph.apply(Op.EQ, x, 0.0), 1.0, ratio)
 
 
-def _extreme(function: str) -> Callable[..., Node]:
-    return lambda graph, *xs: reduce(lambda a, b: graph.call(function, a, b), xs)
+def _reciprocal(name: str) -> Callable[..., Node]:
+    return lambda graph, x: graph.apply(Op.DIV, 1.0, graph.call(name, x))
 
 
-_DERIVED: dict[str, Callable[..., Node]] = {
+def _of_reciprocal(name: str) -> Callable[..., Node]:
+    return lambda graph, x: graph.call(name, graph.apply(Op.DIV, 1.0, x))
+
+
+COMPOSITES: dict[str, Callable[..., Node]] = {
     "sign": _sign,
     "Heaviside": _heaviside,
     "Mod": _mod,
     "sinc": _sinc,
-    "Max": _extreme("maximum"),
-    "Min": _extreme("minimum"),
     "frac": lambda graph, x: graph.apply(Op.SUB, x, graph.call("floor", x)),
-    "re": lambda graph, x: x,
-    "Opaque": lambda graph, x: x,
-    "conjugate": lambda graph, x: x,
-    "UnevaluatedExpr": lambda graph, x: x,
-    "im": lambda graph, x: graph.constant(0.0),
     "arg": lambda graph, x: graph.where(graph.apply(Op.LT, x, 0.0), math.pi, 0.0),
+    **{name: _reciprocal(base) for name, base in _RECIPROCALS.items()},
+    **{f"a{name}": _of_reciprocal(f"a{base}") for name, base in _RECIPROCALS.items()},
 }
-
-
-def apply_function(graph: Graph, name: str, *args: Node) -> Node:
-    """Apply the SymPy function of this name."""
-    if name in _DERIVED:
-        return _DERIVED[name](graph, *args)
-    if name in _RECIPROCALS:
-        return graph.apply(Op.DIV, 1.0, graph.call(_RECIPROCALS[name], *args))
-    if name.removeprefix("a") in _RECIPROCALS:
-        return graph.call(f"a{_RECIPROCALS[name[1:]]}", graph.apply(Op.DIV, 1.0, *args))
-    return graph.call(_RENAMED.get(name, name), *args)
+"""The other functions, by SymPy's names."""

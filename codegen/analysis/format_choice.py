@@ -5,41 +5,45 @@ from math import prod
 
 from sympy import Add
 
-from symstep.codegen.analysis.bounds import FRACTION, Bands
-from symstep.codegen.analysis.compressibility import Role, verdicts
-from symstep.codegen.analysis.intervals import ANY
-from symstep.codegen.ir import ELEMENT, QUANT_BLOCK, DType
+from symstep.codegen.formats import STATE_FORMATS
+from symstep.codegen.formats.base import Encoding, StateTraits
+from symstep.codegen.ir import ELEMENT, QUANT_BLOCK
 from symstep.codegen.program import Program
 from symstep.rules.language import RuleError, Trace
 from symstep.rules.language.trace import Shape
 
-from .encodings import BFLOAT16, Codes, Encoding
-from .floats import STATE_FORMATS
+from .bounds import FRACTION, Bands
+from .compressibility import Role, verdicts
+from .intervals import ANY
 
 StateFormat = str | Mapping[str, str]
 OTHERS = "*"
 
 
 def is_state_format(value: object) -> bool:
-    return all(x in STATE_FORMATS for x in (value.values() if isinstance(value, dict) else [value]))
+    return all(
+        x in list(STATE_FORMATS) for x in (value.values() if isinstance(value, dict) else [value])
+    )
 
 
 def has_long_rows(shape: Shape, order: Shape, sharded: Shape) -> bool:
-    """Whether groups fit into the rows. A group in two rows could lie in two shards."""
+    """Whether quantisation blocks fit into the rows. One in two rows could lie in two shards."""
     is_long = len(shape) > 1 and shape[0] > 1 and prod(shape[1:]) >= QUANT_BLOCK
     return is_long and order[0] == 0 and set(sharded) <= {0}
 
 
 def encodings_for(
-    trace: Trace, bands: Bands, plain: Program, wanted: StateFormat, order: Shape | None
+    trace: Trace, bands: Bands, in_float32: Program, wanted: StateFormat, order: Shape | None
 ) -> tuple[tuple[str, Encoding], ...]:
-    """`order` is that of the parameter's axes, or None if its rows cannot hold groups."""
+    """`order` is that of the parameter's axes, or None if its rows cannot hold blocks."""
     named = {OTHERS: wanted} if isinstance(wanted, str) else wanted
-    tilings = (stage.tiling for stage in plain.kernels if stage.domain == ELEMENT and stage.tiling)
+    tilings = (
+        stage.tiling for stage in in_float32.kernels if stage.domain == ELEMENT and stage.tiling
+    )
     order = order if all(tiling.keeps_rows_whole for tiling in tilings) else None
     chosen: list[tuple[str, Encoding]] = []
     proved = verdicts(trace, bands)
-    for spec in (spec for spec in plain.state if spec.key in proved):
+    for spec in (spec for spec in in_float32.state if spec.key in proved):
         name, form = spec.key, named.get(spec.key, named.get(OTHERS, "float32"))
         if name in named and form != "float32" and spec.domain != ELEMENT and order:
             raise RuleError(
@@ -50,15 +54,11 @@ def encodings_for(
         role, is_unsigned, is_linear = proved[name]
         if spec.domain != ELEMENT or not (role is Role.FADING or name in named):
             continue
-        if form == "bfloat16":
-            chosen.append((name, BFLOAT16))
-        elif (
-            form == "int8"
-            and order
-            and (is_unsigned or not _is_usually_unsigned(trace, bands, name))
-        ):
-            axes = () if list(order) == sorted(order) else order
-            chosen.append((name, Codes(DType.U8 if is_unsigned else DType.I8, axes, is_linear)))
+        blocks = order if order is None or list(order) != sorted(order) else ()
+        if form != "float32" and not is_unsigned and _is_usually_unsigned(trace, bands, name):
+            blocks = None
+        if encoding := STATE_FORMATS[form].choose(StateTraits(is_unsigned, is_linear, blocks)):
+            chosen.append((name, encoding))
     return tuple(chosen)
 
 

@@ -1,93 +1,51 @@
-"""How state is stored: the arrays that hold it, and a decode and an encode in the IR.
-
-Checkpoints hold these arrays, so an encoding never changes once it is released.
-"""
+"""int8 state: a byte for each element, and a scale for each quantisation block."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Self
 
-from symstep.codegen.ir import QUANT_BLOCK, Domain, DType, Graph, Node, Op, Ref, Space
+from symstep.codegen.ir import DType, Graph, Node, Op, Ref, Space
 
-from . import floats
-from .floats import Noise
+from .base import Encoding, Noise, Part, StateTraits
 
-RESIDUAL_KEY = "weight_residual"
-CODES, SCALES, LOW = "_codes", "_scales", "_low"
-
-_AS_BITS = {DType.BF16: DType.I16, DType.U8: DType.I8}
+_CODES, _SCALES = "_codes", "_scales"
 _TWO, _SIGN = 0x40000000, 0x80000000
 _LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
 
-class Part(NamedTuple):
-    """One tensor in `optimizer.state[p]`."""
-
-    ref: Ref
-    dtype: DType
-
-    def load(self, graph: Graph, domain: Domain, name: str = "") -> Node:
-        dtype = _AS_BITS.get(self.dtype, self.dtype)
-        return graph.load(self.ref, dtype, domain, name or self.ref.name)
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """Floats of one dtype. Subclasses store other things."""
-
-    dtype: DType
-
-    def parts(self, key: str) -> tuple[Part, ...]:
-        return (Part(Ref(Space.BUFFER, key), self.dtype),)
-
-    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
-        return floats.decode(graph, parts[0])
-
-    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
-        return (floats.encode(graph, value, _AS_BITS.get(self.dtype, self.dtype), noise),)
-
-
-@dataclass(frozen=True)
-class Residual(Encoding):
-    """What a float32 weight has beyond its bfloat16: the high byte of an int16, or both bytes.
-
-    They lie apart because collectives cannot carry int16.
-    """
-
-    has_low_byte: bool = False
-
-    def parts(self, key: str) -> tuple[Part, ...]:
-        keys = [key, key + LOW] if self.has_low_byte else [key]
-        return tuple(Part(Ref(Space.BUFFER, name), DType.I8) for name in keys)
-
-    def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
-        high, *low = (graph.cast(part, DType.I32) for part in parts)
-        value = graph.apply(Op.SHL, high, 8)
-        return graph.apply(Op.OR, value, graph.apply(Op.AND, low[0], 0xFF)) if low else value
-
-    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
-        parts = [graph.apply(Op.SHR, value, 8)] + [value] * self.has_low_byte
-        return tuple(graph.cast(part, DType.I8) for part in parts)
-
-
 @dataclass(frozen=True)
 class Codes(Encoding):
-    """A byte for each element, and a scale for each group: `value = scale * (y - 2)`.
+    """Codes that stand for `value = scale * (y - 2)`.
 
     The byte is the leading bits of the float `y`, from 2 upwards. That curve is linear near zero
     and logarithmic beyond, costs a shift, and keeps stochastic rounding free of bias. int8 has a
     sign and 4 octaves. uint8 has 16 octaves, enough for squares, and rounds nothing to zero.
     """
 
-    order: tuple[int, ...] = ()
-    """The order of the axes that groups run along, unless it is the row-major one."""
     is_linear: bool = False
     """Such a denominator must stay above the rounding noise of the signed state that it divides."""
 
+    @classmethod
+    def choose(cls, traits: StateTraits) -> Self | None:
+        if traits.block_order is None:
+            return None
+        return cls(
+            DType.U8 if traits.is_unsigned else DType.I8, traits.block_order, traits.is_linear
+        )
+
+    @classmethod
+    def recognise(cls, key: str, dtypes: Mapping[str, str]) -> Self | None:
+        if key not in dtypes and (dtype := dtypes.get(key + _CODES)) in (DType.I8, DType.U8):
+            pattern = re.compile(rf"{re.escape(key + _SCALES)}((?:_\d+)*)")
+            for match in filter(None, map(pattern.fullmatch, map(str, dtypes))):
+                return cls(DType(dtype), tuple(map(int, match[1].split("_")[1:])))
+        return None
+
     @property
     def is_signed(self) -> bool:
-        return self.dtype is DType.I8
+        return not self.is_unsigned
 
     @property
     def _shift(self) -> int:
@@ -104,8 +62,8 @@ class Codes(Encoding):
         return self._last_level * (1 - 2**-20)
 
     def parts(self, key: str) -> tuple[Part, ...]:
-        scales = key + SCALES + "".join(f"_{axis}" for axis in self.order)
-        codes = Part(Ref(Space.BUFFER, key + CODES), self.dtype)
+        scales = key + _SCALES + "".join(f"_{axis}" for axis in self.block_order)
+        codes = Part(Ref(Space.BUFFER, key + _CODES), self.dtype)
         return codes, Part(Ref(Space.SCALES, scales), DType.F32)
 
     def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
@@ -140,19 +98,11 @@ class Codes(Encoding):
         if self.is_signed:
             sign = graph.apply(Op.SHR, graph.bitcast(value, DType.I32), 24)
             code = graph.apply(Op.OR, code, graph.apply(Op.AND, sign, 0x80))
-        # The last code stands for a little more than the group's largest, and could overflow.
+        # The last code stands for a little more than the block's largest, and could overflow.
         scale, most = graph.apply(Op.MUL, top, 1 / self._reach), _LARGEST_FLOAT32 / self._last_level
         scale = graph.where(graph.apply(Op.LT, most, scale), most, scale)
         is_zero_or_infinite = graph.apply(Op.EQ, graph.apply(Op.ADD, largest, largest), largest)
         return graph.cast(code, DType.I8), graph.where(is_zero_or_infinite, largest, scale)
-
-
-BFLOAT16 = Encoding(DType.BF16)
-RESIDUALS = {"split16": Residual(DType.I8, has_low_byte=True), "split8": Residual(DType.I8)}
-
-
-def quant_blocks_in(length: int) -> int:
-    return -(-length // QUANT_BLOCK)
 
 
 def _at_least(graph: Graph, x: Node, least: float) -> Node:

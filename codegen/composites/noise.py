@@ -4,13 +4,18 @@ import math
 import zlib
 from collections.abc import Sequence
 
-from symstep.codegen.ir import ELEMENT, DType, Graph, Node, Op, TensorFact
+from symstep.codegen.ir import ELEMENT, Draw, DType, Graph, Node, Op, TensorFact
 
 _ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1))
 """The shifts and multipliers of Chris Wellons's lowbias32."""
 
 
-def shift_right(graph: Graph, bits: Node, places: int) -> Node:
+def expand(graph: Graph, draw: Draw, step: Node) -> Node:
+    distribution = _uniform if draw.name == "uniform" else _normal
+    return distribution(graph, step, _logical_index(graph), draw.stream)
+
+
+def _shift_right(graph: Graph, bits: Node, places: int) -> Node:
     """Shift 32 bits, filling with zeros."""
     return graph.apply(Op.AND, graph.apply(Op.SHR, bits, places), 2 ** (32 - places) - 1)
 
@@ -18,7 +23,7 @@ def shift_right(graph: Graph, bits: Node, places: int) -> Node:
 def _mix(graph: Graph, bits: Node, rounds: Sequence[tuple[int, int]] = _ROUNDS) -> Node:
     """A bijective 32-bit hash."""
     for places, multiplier in rounds:
-        folded = graph.apply(Op.XOR, bits, shift_right(graph, bits, places))
+        folded = graph.apply(Op.XOR, bits, _shift_right(graph, bits, places))
         bits = graph.apply(Op.MUL, folded, multiplier)
     return bits
 
@@ -27,9 +32,9 @@ def _wrap(graph: Graph, whole_number: Node) -> Node:
     return graph.cast(graph.cast(whole_number, DType.I64), DType.I32)
 
 
-def logical_index(graph: Graph, permuted_dims: int) -> Node:
+def _logical_index(graph: Graph) -> Node:
     """The element's row-major index modulo 2**32, wherever its layout and its shard put it."""
-    index = _index_in_shard(graph, permuted_dims)
+    index = _index_in_shard(graph, graph.permuted_dims)
     if graph.sharded:
         index = graph.apply(Op.ADD, index, _wrap(graph, graph.fact(TensorFact.INDEX_BASE)))
     return index
@@ -63,7 +68,7 @@ def _counter(graph: Graph, step: Node, index: Node, stream: str) -> Node:
     return graph.apply(Op.ADD, graph.apply(Op.MUL, index, 0x9E3779B9), key)
 
 
-def random_bits(graph: Graph, step: Node, index: Node, stream: str) -> Node:
+def _random_bits(graph: Graph, step: Node, index: Node, stream: str) -> Node:
     """32 bits for each element. Different streams are independent."""
     owner, graph.owner = graph.owner, "hash"
     bits = graph.named("noise", _mix(graph, _counter(graph, step, index, stream)))
@@ -71,24 +76,25 @@ def random_bits(graph: Graph, step: Node, index: Node, stream: str) -> Node:
     return bits
 
 
-def rounding_noise(graph: Graph, step: Node, index: Node, buffer: str, bits: int) -> Node:
+def rounding_noise(graph: Graph, step: Node, buffer: str, bits: int) -> Node:
     """A few bits for each element. All buffers share a hash, and differ in its last multiplier."""
+    index = _logical_index(graph)
     owner, graph.owner = graph.owner, "hash"
     shared = _mix(graph, _counter(graph, step, index, "rounding"), (_ROUNDS[0], (15, 1)))
     product = graph.apply(Op.MUL, graph.named("hashed", shared), zlib.crc32(buffer.encode()) | 1)
     graph.owner = owner
-    return graph.named(f"{buffer}_noise", shift_right(graph, product, 32 - bits))
+    return graph.named(f"{buffer}_noise", _shift_right(graph, product, 32 - bits))
 
 
-def uniform(graph: Graph, step: Node, index: Node, stream: str) -> Node:
+def _uniform(graph: Graph, step: Node, index: Node, stream: str) -> Node:
     """The middle of one of 2**23 equal intervals, so never 0 or 1, and exact in float32."""
-    interval = shift_right(graph, random_bits(graph, step, index, stream), 9)
+    interval = _shift_right(graph, _random_bits(graph, step, index, stream), 9)
     middle = graph.apply(Op.ADD, graph.cast(interval, graph.element_dtype), 0.5)
     return graph.apply(Op.MUL, middle, 2.0**-23)
 
 
-def normal(graph: Graph, step: Node, index: Node, stream: str) -> Node:
+def _normal(graph: Graph, step: Node, index: Node, stream: str) -> Node:
     """By the Box-Muller transform."""
-    u, v = (uniform(graph, step, index, f"{stream} {part}") for part in ("radius", "angle"))
+    u, v = (_uniform(graph, step, index, f"{stream} {part}") for part in ("radius", "angle"))
     radius = graph.call("sqrt", graph.apply(Op.MUL, -2.0, graph.call("log", u)))
     return graph.apply(Op.MUL, radius, graph.call("cos", graph.apply(Op.MUL, math.tau, v)))
