@@ -113,6 +113,16 @@ def test_formats_follow_the_equations_and_the_values(chosen, settings, expected)
     assert stored(chosen, **settings) == expected
 
 
+def test_momentum_with_an_annealed_beta_gets_signed_codes():
+    @rule
+    def annealed(w, g, s, *, lr=0.01, b=0.9):
+        beta = b * (1 - 0.5 * 0.96 ** (s.t / 250))
+        s.m = beta * s.m + (1 - beta) * g
+        return w - lr * s.m
+
+    assert stored(annealed) == {"m": "int8"}
+
+
 @rule
 def inverse(w, g, s, *, lr=0.01, gain=0.5):
     s.v = s.v / 2 + gain * g**2

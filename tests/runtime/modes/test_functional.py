@@ -10,7 +10,7 @@ from support import ROOT, assert_close, assert_same, clones, parameters, snapsho
 from torch.func import grad, jacfwd, vmap
 
 import symstep
-from symstep import rules, where
+from symstep import call, matmul, rules, transpose, where
 
 SHAPES = [(), (0, 3), (5,), (4, 3), (2, 3, 1, 2)]
 WRAPPED = [
@@ -138,6 +138,40 @@ def test_vmap_steps_a_population_with_its_own_rates(rule):
         weights, state = vmap(one)(*given)
         for n in range(2):
             torch.testing.assert_close(member((weights, state), n), one(*member(given, n)))
+
+
+@symstep.rule
+def periodic_product(w, g, s):
+    s.gram = where(sympy.Eq(sympy.Mod(s.t, 2), 0), s.gram + matmul(g, transpose(g)), s.gram)
+    return w - 0.1 * (g + matmul(s.gram, g))
+
+
+@symstep.rule
+def late_call(w, g, s):
+    return w - 0.1 * where(s.t > 2, call(torch.tril, g, shape=w.shape), g)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [(periodic_product, {}), (late_call, {}), (rules.soap, {"precondition_frequency": 2})],
+    ids=name_of,
+)
+def test_vmap_lets_each_member_take_the_branch_of_its_own_step(rule, options):
+    step, members = symstep.functional(rule, **options), []
+    w = torch.randn(3, 4).double()  # Not square, or the choice of a Gram matrix would be fused.
+    state = step.init(w)
+    for _ in range(4):
+        members.append((w, torch.randn_like(w), state))
+        w, state = step(*members[-1])
+
+    def stacked(trees):
+        return torch.utils._pytree.tree_map(lambda *leaves: torch.stack(leaves), *trees)
+
+    def with_slope(w, g, state):
+        return step(w, g, state), grad(lambda g: step(w, g, state)[0].square().sum())(g)
+
+    expected = stacked([with_slope(*member) for member in members])
+    torch.testing.assert_close(vmap(with_slope)(*stacked(members)), expected)
 
 
 def test_views_match_the_optimizers():
