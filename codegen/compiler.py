@@ -12,11 +12,12 @@ from symstep.rules.language.variants import EXAMPLE_SHAPE
 from .analysis.bounds import bands_of
 from .analysis.format_choice import StateFormat, encodings_for, has_long_rows, is_state_format
 from .backends import DIALECTS
+from .composites.functions import PRIMITIVES
 from .dataflow import Dataflow
 from .formats import STATE_FORMATS, WEIGHT_FORMATS
 from .formats.base import Encoding
 from .formats.floats import STORED_AS
-from .ir import ELEMENT, DType, Graph
+from .ir import DType, Graph
 from .ir.verify import verify
 from .lower.step import lower
 from .passes.branches import predicate_branches
@@ -52,7 +53,7 @@ def compile_program(trace: Trace, signature: KernelSignature, task: Task) -> Pro
     try:
         for name, apply in passes(signature, task).items():
             flow = apply(flow)
-            verify(flow.stores, [*flow.contributions, *flow.predicates.values()], name)
+            verify(flow.stores, [*flow.contributions, *flow.predicates.values()], name, PRIMITIVES)
         stages, names = schedule(flow, signature)
     except RuleError as error:
         raise RuleError(error.problem, trace.location, trace.name) from None
@@ -89,9 +90,8 @@ def compacted(
 def conversion(source: Encoding, target: Encoding) -> Program:
     """One stage that reads the state "old" in one encoding, and writes "new" in another."""
     graph = Graph(DType.F64 if target.dtype is DType.F64 else DType.F32)
-    value = source.decode(graph, [part.load(graph, ELEMENT) for part in source.parts("old")])
-    refs = (part.ref for part in target.parts("new"))
-    stores = dict(zip(refs, target.encode(graph, value, None), strict=True))
+    value = source.load(graph, "old")
+    verify(stores := target.stores(graph, "new", value, None), (), "conversion", PRIMITIVES)
     stages, names = schedule(Dataflow(graph, stores, (), value, value), KernelSignature())
     return Program("conversion", (), stages, (), names, (), ())
 

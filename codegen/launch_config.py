@@ -47,3 +47,5 @@ DEFAULT_CONFIGS = {
     "torch": LaunchConfig("torch"),
     "ir": LaunchConfig("ir"),
 }
+BACKENDS = tuple(name for name in DEFAULT_CONFIGS if name != "ir")
+"""Those that can run."""

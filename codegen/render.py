@@ -52,7 +52,7 @@ def render(
             stages.append(stage)
             continue
         spelling = dialect.for_stage(stage, program) if dialect.for_stage else dialect
-        if stage.scope is Scope.MATRIX and backend in ("triton", "numba"):
+        if stage.scope is Scope.MATRIX and backend not in ("torch", "ir"):
             spelling = DIALECTS["torch"]
         stages.append(list_stage(program, stage, next(names), spelling, config, reserved))
     text = template.render(

@@ -30,7 +30,7 @@ class KernelSignature:
     """The number of dimensions that the noise needs to find an element's logical index."""
     sum_dtype: DType = DType.F64
     shape: Shape = ()
-    """See `shape_for`."""
+    """See `shape_key`."""
     order: tuple[int, ...] = ()
     """The axes of `shape`, from the outermost in memory."""
     sparse_dims: int = 0
@@ -56,7 +56,7 @@ def size_class(size: int) -> int:
     return next((limit for limit in _SIZE_CLASSES if 0 < size <= limit), LARGE)
 
 
-def shape_for(trace: Trace, shape: Shape, is_tiled: bool = False) -> Shape:
+def shape_key(trace: Trace, shape: Shape, is_tiled: bool = False) -> Shape:
     """As much of a shape as the kernels depend on: all, the class of each size, or nothing."""
     if trace.uses_matrices:
         return tuple(shape)
@@ -67,6 +67,6 @@ def whole_tensor_signature(
     trace: Trace, shape: Shape, dtype: str, wide_state: frozenset[str] = frozenset()
 ) -> KernelSignature:
     """For a tensor that is indexed logically, so that only its dtype and its shape matter."""
-    known = shape_for(trace, shape)
+    known = shape_key(trace, shape)
     order = tuple(range(len(known)))
     return KernelSignature(dtype, dtype, "nearest", shape=known, order=order, wide_state=wide_state)

@@ -51,7 +51,7 @@ class Optimizer(torch.optim.Optimizer):
         flatten: Move the parameters into flat buffers too, as the state always is.
         seed: For noise and stochastic rounding. With None, each optimizer gets its own when it
             first needs one. It is saved in checkpoints.
-        state_format: "float32", "bfloat16" or "int8", or a dict from names of state to those.
+        state_format: Such as "bfloat16" or "int8", or a dict from names of state to formats.
         weight_format: For 16-bit weights: "stochastic", "nearest", "split16" or "split8".
         lazy: Leave the rows that a sparse gradient does not list as they are, state included.
         in_backward: Update parameters as their gradients arrive, and free those.

@@ -3,9 +3,7 @@
 from typing import NamedTuple
 
 from symstep.codegen.compiler import require_choice
-from symstep.codegen.launch_config import LaunchConfig
-
-BACKENDS = ("auto", "triton", "numba", "torch")
+from symstep.codegen.launch_config import BACKENDS, LaunchConfig
 
 
 class Options(NamedTuple):
@@ -19,7 +17,7 @@ class Options(NamedTuple):
     def check(self) -> None:
         switches = self._asdict()
         backend = switches.pop("backend")
-        require_choice("backend", getattr(backend, "backend", backend), BACKENDS)
+        require_choice("backend", getattr(backend, "backend", backend), ("auto", *BACKENDS))
         for name, value in switches.items():
             require_choice(name, value, (False, True))
         if self.debug and self.in_backward:

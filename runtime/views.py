@@ -161,7 +161,7 @@ class Views:
             return
         weights = saved.weights
         if keep_edits is not False and (edited := self._edits(owner, saved)):
-            kept = self._behind(owner, edited) if saved.view == EVALUATION else None
+            kept = self._invert_view(owner, edited) if saved.view == EVALUATION else None
             if kept is None and not keep_edits:
                 raise RuntimeError(
                     f"The weights were changed inside the view {saved.view!r}, and the optimizer "
@@ -183,8 +183,8 @@ class Views:
             changed &= _unlike(_tried(self._engine.plan_view(owner, view)[1], saved.weights))
         return changed
 
-    def _behind(self, owner: Owner, edited: set[Tensor]) -> Weights | None:
-        """The training weights of which the edited ones are the view, if there are such."""
+    def _invert_view(self, owner: Owner, edited: set[Tensor]) -> Weights | None:
+        """The training weights that would give the edited view, or None if it has no inverse."""
         params, write = self._engine.plan_view(owner, View(EVALUATION, is_inverse=True))
         if not edited <= set(params):
             return None

@@ -4,6 +4,8 @@ import argparse
 import os
 from typing import Any
 
+from symstep.codegen.launch_config import BACKENDS
+
 from .arguments import add_rule_arguments, add_shapes_argument, find_rule
 
 
@@ -13,7 +15,7 @@ def add_commands(commands: Any) -> None:
     command.add_argument(
         "--backend",
         dest="backends",
-        choices=("torch", "numba", "triton"),
+        choices=BACKENDS,
         action="append",
         help="may be repeated; default: all",
     )

@@ -18,7 +18,7 @@ from symstep.workbench.explanation import explain
 
 from .arguments import add_rule_arguments, find_rule
 
-FORMS = ("equations", "latex", "ir", "triton", "numba", "torch", "ptx")
+FORMS = ("equations", "latex", *DEFAULT_CONFIGS, "ptx")
 
 
 def add_commands(commands: Any) -> None:

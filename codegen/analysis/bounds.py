@@ -58,7 +58,7 @@ def bands_of(numbers: Iterable[Any]) -> Bands:
 
 
 def _band(x: Any) -> Interval:
-    """0 and 1 go with the numbers between them."""
+    """The range that holds a value. [0, 1] includes its ends."""
     if not (isinstance(x, float | int) and math.isfinite(x)):
         return ANY
     return _BANDS[(bisect_left if x > 0 else bisect_right)(_EDGES, x) - 1]

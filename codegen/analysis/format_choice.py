@@ -27,7 +27,7 @@ def is_state_format(value: object) -> bool:
 
 
 def has_long_rows(shape: Shape, order: Shape, sharded: Shape) -> bool:
-    """Whether quantisation blocks fit into the rows. One in two rows could lie in two shards."""
+    """Whether rows can hold quantisation blocks. One across rows could be cut by sharding."""
     is_long = len(shape) > 1 and shape[0] > 1 and prod(shape[1:]) >= QUANT_BLOCK
     return is_long and order[0] == 0 and set(sharded) <= {0}
 
@@ -63,7 +63,7 @@ def encodings_for(
 
 
 def _is_usually_unsigned(trace: Trace, bands: Bands, name: str) -> bool:
-    """Whether only an odd decay keeps it from being a second moment.
+    """Whether it would be a second moment if its decay were in [0, 1].
 
     Signed codes are no way out for that, as they round small values to zero.
     """

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from symstep.codegen.ir import DType
+from symstep.codegen.ir import CompilerError, DType
 
 from .base import Encoding
 from .floats import BFloat16, Floats
@@ -29,5 +29,10 @@ WEIGHT_FORMATS = {
 
 def recognise(key: str, dtypes: Mapping[str, str], like: Encoding) -> Encoding | None:
     """The encoding in which an entry with these keys and dtypes holds a state, if it has it."""
-    kinds = [Residual] if isinstance(like, Residual) else reversed(STATE_FORMATS.values())
-    return next(filter(None, (kind.recognise(key, dtypes) for kind in kinds)), None)
+    if isinstance(like, Residual):
+        return Residual.recognise(key, dtypes)
+    kinds = (kind for kind in STATE_FORMATS.values() if kind is not Floats)
+    claims = [claim for kind in kinds if (claim := kind.recognise(key, dtypes))]
+    if len(claims) > 1:
+        raise CompilerError(f"{claims} cannot be told apart by their keys and dtypes")
+    return claims[0] if claims else Floats.recognise(key, dtypes)

@@ -6,7 +6,7 @@ from typing import Self
 
 from symstep.codegen.ir import DType, Graph, Node, Op
 
-from .base import AS_BITS, Encoding, Noise, StateTraits
+from .base import AS_BITS, Encoding, RandomBits, StateTraits
 
 STORED_AS = {x.value: AS_BITS.get(x, x) for x in (DType.F64, DType.F32, DType.F16, DType.BF16)}
 """The dtypes that weights and gradients may have, and how kernels see each."""
@@ -31,7 +31,7 @@ class Floats(Encoding):
     def decode(self, graph: Graph, parts: Sequence[Node]) -> Node:
         return decode(graph, parts[0])
 
-    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+    def encode(self, graph: Graph, value: Node, noise: RandomBits) -> tuple[Node, ...]:
         return (encode(graph, value, STORED_AS[self.dtype], noise),)
 
 
@@ -53,7 +53,7 @@ def decode(graph: Graph, stored: Node) -> Node:
     return graph.cast(stored, graph.element_dtype)
 
 
-def encode(graph: Graph, value: Node, dtype: DType, noise: Noise) -> Node:
+def encode(graph: Graph, value: Node, dtype: DType, noise: RandomBits) -> Node:
     if dtype is DType.I16:
         return _to_bfloat16(graph, value, noise)
     if dtype is DType.F16 and noise:
@@ -61,7 +61,7 @@ def encode(graph: Graph, value: Node, dtype: DType, noise: Noise) -> Node:
     return graph.cast(value, dtype)
 
 
-def _to_bfloat16(graph: Graph, value: Node, noise: Noise) -> Node:
+def _to_bfloat16(graph: Graph, value: Node, noise: RandomBits) -> Node:
     graph.owner = "rounding"
     bits = graph.named("bits", graph.bitcast(value, DType.I32))
     if noise:

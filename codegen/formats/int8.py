@@ -8,7 +8,7 @@ from typing import Self
 
 from symstep.codegen.ir import DType, Graph, Node, Op, Ref, Space
 
-from .base import Encoding, Noise, Part, StateTraits
+from .base import Encoding, Part, RandomBits, StateTraits, largest_in_block
 
 _CODES, _SCALES = "_codes", "_scales"
 _TWO, _SIGN = 0x40000000, 0x80000000
@@ -25,14 +25,16 @@ class Codes(Encoding):
     """
 
     is_linear: bool = False
-    """Such a denominator must stay above the rounding noise of the signed state that it divides."""
+    """A denominator that is no square gets a higher floor, above the noise of signed codes."""
 
     @classmethod
     def choose(cls, traits: StateTraits) -> Self | None:
         if traits.block_order is None:
             return None
         return cls(
-            DType.U8 if traits.is_unsigned else DType.I8, traits.block_order, traits.is_linear
+            DType.U8 if traits.must_stay_positive else DType.I8,
+            traits.block_order,
+            traits.is_linear,
         )
 
     @classmethod
@@ -44,17 +46,17 @@ class Codes(Encoding):
         return None
 
     @property
-    def is_signed(self) -> bool:
-        return not self.is_unsigned
+    def has_sign(self) -> bool:
+        return self.dtype is DType.I8
 
     @property
     def _shift(self) -> int:
-        return 18 if self.is_signed else 19
+        return 18 if self.has_sign else 19
 
     @property
     def _last_level(self) -> float:
         """The last code's `y - 2`."""
-        return 31.5 - 2 if self.is_signed else 2**17 - 2**12 - 2
+        return 31.5 - 2 if self.has_sign else 2**17 - 2**12 - 2
 
     @property
     def _reach(self) -> float:
@@ -74,28 +76,26 @@ class Codes(Encoding):
             kept = graph.apply(Op.AND, bits, mask)
             return graph.bitcast(graph.apply(Op.OR, kept, _TWO), DType.F32)
 
-        if self.is_signed:
+        if self.has_sign:
             level = graph.apply(Op.SUB, masked(_SIGN | 0x7F << self._shift), masked(_SIGN))
         else:
             level = graph.apply(Op.SUB, masked(0xFF << self._shift), 2.0)
         return graph.apply(Op.MUL, level, scale)
 
-    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+    def encode(self, graph: Graph, value: Node, noise: RandomBits) -> tuple[Node, ...]:
         name = graph.owner
         magnitude = graph.call("abs", value)
-        if not self.is_signed:  # The proof of its sign cannot cover state that was edited.
+        if not self.has_sign:  # The proof of its sign cannot cover state that was edited.
             magnitude = graph.where(graph.apply(Op.LE, 0.0, value), value, math.nan)
-        # As integers, floats keep their order and NaN is the largest. -0.0 is the least.
-        largest = graph.apply(Op.QUANT_MAX, graph.bitcast(magnitude, DType.I32))
-        largest = graph.named(f"{name}_largest", graph.bitcast(largest, DType.F32))
+        largest = graph.named(f"{name}_largest", largest_in_block(graph, magnitude))
         top = _at_least(graph, largest, 2.0**-109)  # So that the gain is finite.
         gain = graph.apply(Op.DIV, self._reach, top)
         y = graph.apply(Op.ADD, graph.apply(Op.MUL, magnitude, gain), 2.0)
-        y = y if self.is_signed else _at_least(graph, y, 256.0 if self.is_linear else 2.125)
+        y = y if self.has_sign else _at_least(graph, y, 256.0 if self.is_linear else 2.125)
         nudge = noise(self._shift) if noise else 1 << self._shift - 1
         bits = graph.apply(Op.ADD, graph.bitcast(y, DType.I32), nudge)
         code = graph.named(f"{name}_code", graph.apply(Op.SHR, bits, self._shift))
-        if self.is_signed:
+        if self.has_sign:
             sign = graph.apply(Op.SHR, graph.bitcast(value, DType.I32), 24)
             code = graph.apply(Op.OR, code, graph.apply(Op.AND, sign, 0x80))
         # The last code stands for a little more than the block's largest, and could overflow.

@@ -6,7 +6,7 @@ from typing import Self
 
 from symstep.codegen.ir import DType, Graph, Node, Op, Ref, Space
 
-from .base import Encoding, Noise, Part
+from .base import Encoding, Part, RandomBits
 from .floats import BFLOAT16_LIMIT
 
 RESIDUAL_KEY, _LOW = "weight_residual", "_low"
@@ -35,7 +35,7 @@ class Residual(Encoding):
         value = graph.apply(Op.SHL, high, 8)
         return graph.apply(Op.OR, value, graph.apply(Op.AND, low[0], 0xFF)) if low else value
 
-    def encode(self, graph: Graph, value: Node, noise: Noise) -> tuple[Node, ...]:
+    def encode(self, graph: Graph, value: Node, noise: RandomBits) -> tuple[Node, ...]:
         parts = [graph.apply(Op.SHR, value, 8)] + [value] * self.has_low_byte
         return tuple(graph.cast(part, DType.I8) for part in parts)
 

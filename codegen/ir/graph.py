@@ -116,9 +116,9 @@ class Graph:
         if condition.op is Op.CONSTANT:
             return arms[0] if condition.value else arms[1]
         if domain.scope is Scope.MATRIX:
-            arms = [self.spread(arm, domain, dtype) for arm in arms]
+            arms = [self.broadcast_to(arm, domain, dtype) for arm in arms]
         if domain.is_array:
-            condition = self.bring(condition, domain, DType.BOOL)
+            condition = self.as_operand(condition, domain, DType.BOOL)
         return self.node(Op.WHERE, dtype, domain, condition, *arms)
 
     def cast(self, x: Node, dtype: DType) -> Node:
@@ -162,8 +162,8 @@ class Graph:
         shape = broadcast(*(domain.shape_for(self.shape) for domain in arrays))
         return ELEMENT if shape == self.shape else Domain(Scope.MATRIX, shape)
 
-    def bring(self, x: Node, domain: Domain, dtype: DType) -> Node:
-        """Make a value an operand for an operation on arrays. Constants need no bringing."""
+    def as_operand(self, x: Node, domain: Domain, dtype: DType) -> Node:
+        """A value as an operation on arrays of this domain takes it. Constants stay constants."""
         if x.domain in (domain, CONSTANT):
             return self.cast(x, dtype)
         if not x.domain.is_array:
@@ -180,9 +180,9 @@ class Graph:
             return self.cast(x, dtype)
         return self.cast(self._handoff(x, domain), dtype)
 
-    def spread(self, x: Node, domain: Domain, dtype: DType) -> Node:
+    def broadcast_to(self, x: Node, domain: Domain, dtype: DType) -> Node:
         """A node of exactly this domain, even for a constant: something that can be stored."""
-        x = self.bring(x, domain, dtype)
+        x = self.as_operand(x, domain, dtype)
         if x.domain == CONSTANT:
             x = self._broadcast(x, domain, dtype)
         if x.domain != domain:
@@ -234,7 +234,7 @@ class Graph:
             dtype = self.element_dtype
         args = [x if isinstance(x, Node) else self.constant(x, dtype) for x in operands]
         if domain.is_array:
-            return [self.bring(x, domain, dtype) for x in args], dtype, domain
+            return [self.as_operand(x, domain, dtype) for x in args], dtype, domain
         return [self.cast(x, dtype) for x in args], dtype, domain
 
 

@@ -19,17 +19,25 @@ _CROSSING = (Op.BROADCAST, Op.HANDOFF, Op.REDUCE, Op.EXCHANGE, Op.STATISTIC, Op.
 """Only these take a value from one domain to another."""
 
 
-def verify(stores: Mapping[Ref, Node], others: Iterable[Node] = (), after: str = "") -> None:
-    """Raise `CompilerError` for the first fault in what the stores and other values need."""
+def verify(
+    stores: Mapping[Ref, Node],
+    others: Iterable[Node] = (),
+    after: str = "",
+    functions: Mapping[str, int] | None = None,
+) -> None:
+    """Raise `CompilerError` for the first fault in what the stores and other values need.
+
+    `functions`, if given, are all that may be called, with their numbers of arguments.
+    """
     for node in reachable([*stores.values(), *others]):
-        for fault in _faults(node):
+        for fault in _faults(node, functions):
             raise CompilerError(f"after {after}, {node.name} in `{node.owner}` {fault}")
     for ref, node in stores.items():
         if (ref.space in ARRAYS) != node.domain.is_array or node.dtype is DType.BOOL:
             raise CompilerError(f"after {after}, {ref} is given a {node.dtype} per {node.domain}")
 
 
-def _faults(node: Node) -> Iterator[str]:
+def _faults(node: Node, functions: Mapping[str, int] | None) -> Iterator[str]:
     op, args = node.op, node.args
     if not isinstance(node.attribute, ATTRIBUTES.get(op, type(None))):
         yield f"has the attribute {node.attribute!r}"
@@ -39,6 +47,10 @@ def _faults(node: Node) -> Iterator[str]:
         yield "comes before an operand"
     if op is Op.BROADCAST and (args[0].domain.is_array or args[0].dtype is not DType.F64):
         yield "broadcasts something other than a float64 scalar"
+    if op is Op.CALL and functions and functions.get(node.name) != len(args):
+        yield "is no primitive with these operands. Define it in `COMPOSITES`, or by primitives."
+    if op is Op.QUANT_MAX and node.dtype is not DType.I32:
+        yield "takes only int32"
     if op in _CROSSING:
         return
     for arg in (arg for arg in args if arg.domain != CONSTANT):

@@ -69,7 +69,7 @@ def operand(graph: Graph, x: Node, is_integer: bool, scalar_dtype: DType) -> Nod
     if number.domain.is_array:
         number = graph.cast(graph.as_matrix(number), graph.element_dtype)
     else:
-        number = graph.spread(number, Domain(Scope.MATRIX), scalar_dtype)
+        number = graph.broadcast_to(number, Domain(Scope.MATRIX), scalar_dtype)
     if x.dtype is DType.BOOL or is_integer:
         return graph.cast(number, DType.I64 if is_integer else DType.BOOL)
     return number

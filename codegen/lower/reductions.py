@@ -12,7 +12,7 @@ def reduction_key(rule: str, reduction: nodes.Reduction) -> str:
 
 def lower_reduction(graph: Graph, e: nodes.Reduction, x: Node, rule: str) -> Node:
     if x.scope is Scope.MATRIX:
-        x = graph.bring(x, graph.join(x.domain), graph.element_dtype)
+        x = graph.as_operand(x, graph.join(x.domain), graph.element_dtype)
     axes = None if e.axes is None else _axes(graph, x, e.axes)
     name, key = type(e).__name__.lower(), reduction_key(rule, e) if e.spans_model else None
     if name == "amin":

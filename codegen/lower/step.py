@@ -84,7 +84,7 @@ class _Lowering:
         for symbol, ref in ((trace.weight, WEIGHT), (trace.gradient, GRADIENT)):
             self._values[symbol] = graph.load(ref, signature.compute, ELEMENT, ref.space[0])
         if is_resting:
-            self._values[trace.gradient] = graph.spread(
+            self._values[trace.gradient] = graph.broadcast_to(
                 graph.constant(0), ELEMENT, signature.compute
             )
         symbols = [*self._values, *self._state, *(a.symbol for a in trace.assignments)]
@@ -207,7 +207,7 @@ class _Lowering:
         graph.owner = spec.key
         value, stored = graph.number(value), part.load(graph, spec.domain, f"{spec.key}_stored")
         if spec.domain.is_array:
-            value = graph.spread(value, spec.domain, graph.element_dtype)
+            value = graph.broadcast_to(value, spec.domain, graph.element_dtype)
         # Each tensor holds a copy of model-wide state, so that copy moves on even when it pauses.
         elif spec.scope is Scope.TENSOR and value is not stored:
             value = graph.where(graph.is_active(), value, stored)
@@ -217,4 +217,4 @@ class _Lowering:
         graph = self._graph
         if graph.join(value.domain, ELEMENT) != ELEMENT:
             raise RuleError(f"the shape {list(value.domain.extent)} is not the weight's.")
-        return graph.spread(graph.number(value), ELEMENT, graph.element_dtype)
+        return graph.broadcast_to(graph.number(value), ELEMENT, graph.element_dtype)

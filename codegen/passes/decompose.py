@@ -20,7 +20,11 @@ def decompose(flow: Dataflow, kept: Collection[str] = ()) -> Dataflow:
             return noise.expand(graph, node.get(Draw), args[0])
         if node.op is Op.CALL and node.name in COMPOSITES:
             result = COMPOSITES[node.name](graph, *(_as_written(graph, x) for x in args))
-            return graph.spread(result, node.domain, node.dtype) if node.domain.is_array else result
+            return (
+                graph.broadcast_to(result, node.domain, node.dtype)
+                if node.domain.is_array
+                else result
+            )
         return None
 
     return flow.rewritten(expand)

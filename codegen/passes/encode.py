@@ -33,9 +33,10 @@ def encode(flow: Dataflow, signature: KernelSignature, is_view: bool = False) ->
             return _load_floats(graph, GRADIENT, signature.gradient, "g")
         if node.loads(WEIGHT):
             weight = _load_floats(graph, WEIGHT, signature.weight, "w")
-            return split.join(graph, weight, _load(graph, residual)) if residual else weight
+            rest = residual.encoding.load(graph, residual.key) if residual else None
+            return split.join(graph, weight, rest) if rest else weight
         spec = compact.get(node.get(Ref)) if node.op is Op.LOAD else None
-        return _load(graph, spec) if spec else None
+        return spec.encoding.load(graph, spec.key) if spec else None
 
     flow = flow.rewritten(decode)
     graph = flow.graph
@@ -59,13 +60,9 @@ def _load_floats(graph: Graph, ref: Ref, dtype: str, name: str) -> Node:
     return floats.decode(graph, graph.load(ref, stored, ELEMENT, name))
 
 
-def _load(graph: Graph, spec: StateSpec) -> Node:
-    return spec.encoding.decode(graph, [part.load(graph, ELEMENT) for part in spec.parts])
-
-
 def _store(graph: Graph, spec: StateSpec, value: Node, step: Node) -> dict[Ref, Node]:
-    encoded = spec.encoding.encode(graph, value, partial(rounding_noise, graph, step, spec.key))
-    return {part.ref: x for part, x in zip(spec.parts, encoded, strict=True)}
+    noise = partial(rounding_noise, graph, step, spec.key)
+    return spec.encoding.stores(graph, spec.key, value, noise)
 
 
 def _weight(

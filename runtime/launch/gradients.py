@@ -47,7 +47,7 @@ class DenseGradients:
         """The parameters that had a gradient when last read."""
 
     def read(self, find: Finder) -> Sequence[Any] | None:
-        """What must stay alive through the launches, or None if other kernels are due."""
+        """What must stay alive through the launches, or None if it needs other kernels."""
         grads = self._adapters[0].local_gradients(list(map(find, self._params)), self._adapters)
         present = list(map(is_not, grads, repeat(None)))
         found = list(compress(grads, present))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from symstep.codegen.analysis import sparsity
 from symstep.codegen.ir import GRADIENT, ROWS
-from symstep.codegen.signature import KernelSignature, Rows, shape_for
+from symstep.codegen.signature import KernelSignature, Rows, shape_key
 from symstep.codegen.tasks import Contribution, Probe
 from symstep.rules.language import RuleError
 from symstep.runtime.internals import sparse_parts
@@ -51,7 +51,7 @@ def choose_rows(
         if not (is_wide and can_pair and backend != "torch"):
             return signature
         rows = Rows.ALL
-    shape = shape_for(trace, param.shape, is_tiled=True)
+    shape = shape_key(trace, param.shape, is_tiled=True)
     return replace(signature, rows=rows, shape=shape, order=tuple(range(param.ndim)))
 
 

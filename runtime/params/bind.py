@@ -14,7 +14,7 @@ from symstep.codegen.compiler import STEP, compacted, compile_program
 from symstep.codegen.formats import WEIGHT_FORMATS
 from symstep.codegen.ir import NOISE_KEY, DType, Scope
 from symstep.codegen.program import Program
-from symstep.codegen.signature import KernelSignature, shape_for
+from symstep.codegen.signature import KernelSignature, shape_key
 from symstep.rules.language import Rule, RuleError, Trace
 from symstep.rules.language.errors import suggestion
 from symstep.runtime.groups import Group, bind, label
@@ -176,7 +176,7 @@ class Binder:
         weight_format = group["weight_format"] if local.element_size() == 2 else "nearest"
         if weight == "float16" and WEIGHT_FORMATS[weight_format].residual:
             raise RuleError(f"{weight_format!r} splits bfloat16 weights, and not float16 ones.")
-        shape, order = shape_for(trace, adapter.shape), layout.axis_order(local)
+        shape, order = shape_key(trace, adapter.shape), layout.axis_order(local)
         is_random = WEIGHT_FORMATS[weight_format].is_random or group["state_format"] != "float32"
         signature = _shared(
             weight=weight,

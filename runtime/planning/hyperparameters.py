@@ -42,7 +42,7 @@ class Hyperparameters:
         self.numbers: list[list[Any]] = []
 
     def refresh(self, groups: Sequence[Group]) -> bool:
-        """Make `numbers` a new list if any changed. Return False if other kernels are due."""
+        """Make `numbers` a new list if any changed. Return False if it needs other kernels."""
         try:
             rows = list(map(call, self._readers, groups))
         except KeyError:

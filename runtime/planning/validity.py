@@ -51,7 +51,7 @@ class Snapshot:
         self._storages = [tensor.untyped_storage() for tensor in others]
 
     def holds(self, owner: Owner, find: Finder) -> bool:
-        """Only `find` tells of gradients: in backward, another thread may be setting `.grad`."""
+        """Whether nothing has changed. It asks `find`, as another thread may be setting `.grad`."""
         lists, state = list(map(_params_of, owner.param_groups)), owner.state
         return (
             list(map(len, lists)) == self._sizes

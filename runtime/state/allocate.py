@@ -47,7 +47,7 @@ class _Move(NamedTuple):
     content: list[Tensor] | float
 
 
-def conformed(
+def complete_entries(
     bound_params: Sequence[BoundParam],
     state: Mapping[Tensor, ParamState],
     last_seen: Mapping[Tensor, ParamState],
@@ -87,7 +87,7 @@ def holds_state(bound: BoundParam, entries: Mapping[Tensor, ParamState]) -> bool
 
 
 def local_state(bound: BoundParam, entry: ParamState) -> dict[str, Tensor]:
-    """The tensors of a conformed entry, as the kernels see them."""
+    """The tensors of a complete entry, as the kernels see them."""
     if bound.adapter.kind is None:
         return entry
     forms = (_form(spec, part, bound) for spec in bound.program.state for part in spec.parts)
@@ -162,7 +162,7 @@ def _model_wide(
     return shared
 
 
-def marks(entry: ParamState) -> ParamState:
+def version_stamps(entry: ParamState) -> ParamState:
     """What tells later whether an entry's tensors were replaced or written from outside."""
     tensors = ((key, value) for key, value in entry.items() if isinstance(value, Tensor))
     return {key: (x, version_of(local_of(x))) for key, x in tensors if not x.is_inference()}
@@ -247,7 +247,9 @@ def _is_usable(value: Tensor, form: _Form, request: flat.Request, bound: BoundPa
 
 
 def in_float32(bound: BoundParam, entry: ParamState) -> ParamState:
-    """A copy of a conformed entry with no compact state, and no residual."""
+    """A copy of a complete entry with no compact state, and no residual."""
     signature = replace(bound.signature, encodings=(), weight_format="nearest")
     plain = replace(bound, signature=signature)
-    return conformed([plain], {bound.param: entry}, {bound.param: marks(entry)})[bound.param]
+    return complete_entries([plain], {bound.param: entry}, {bound.param: version_stamps(entry)})[
+        bound.param
+    ]

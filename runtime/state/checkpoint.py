@@ -13,7 +13,7 @@ from symstep.runtime.groups import MUST_APPLY, Group, as_builtin
 from symstep.runtime.params.bind import Binder, BoundParam
 
 from . import template
-from .allocate import ParamState, conformed, holds_state
+from .allocate import ParamState, complete_entries, holds_state
 from .convert import found_in
 
 VERSION_KEY, VERSION = "format_version", 1
@@ -87,7 +87,7 @@ def restore(
     ]
     for bound in bound_params:
         check_keys(state[bound.param], bound, rules, is_foreign[bound.group])
-    entries = conformed(bound_params, state, {}, copy=True)
+    entries = complete_entries(bound_params, state, {}, copy=True)
     for bound in bound_params:
         entry = entries[bound.param]
         entry |= {key: _copy(entry[key]) for key in entry.keys() - bound.state_keys}

@@ -43,10 +43,10 @@ def recode(
         return
     if isinstance(source, Floats):  # It may have any dtype that torch would cast.
         old = [old[0].to(getattr(torch, source.dtype)).resolve_neg()]
-    if target.is_unsigned and old[0].numel() and old[0].amin() < 0:
+    if not target.has_sign and old[0].numel() and old[0].amin() < 0:
         raise ValueError(
-            "A state has negative values, but its rule keeps it at or above zero, so int8 would "
-            "store no sign. Give that state the format 'float32' or 'bfloat16' in `state_format`."
+            "A state has negative values, but its rule keeps it at or above zero, so its format "
+            "stores no sign. Give that state the format 'float32' or 'bfloat16' in `state_format`."
         )
     program = conversion(source, target)
     (stage,), (function,) = program.kernels, functions.in_torch(program)

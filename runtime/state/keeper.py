@@ -8,7 +8,7 @@ from torch import Tensor
 from symstep.rules.language.trace import STEP_KEY
 from symstep.runtime.params.bind import BoundParam
 
-from .allocate import ParamState, State, conformed, holds_state, marks
+from .allocate import ParamState, State, complete_entries, holds_state, version_stamps
 
 
 class StateKeeper:
@@ -38,7 +38,7 @@ class StateKeeper:
 
     def conform(self, bound_params: Sequence[BoundParam], state: State) -> dict[Tensor, ParamState]:
         """Give each parameter a whole entry in the form that its kernels need, and return those."""
-        entries = conformed(bound_params, self.entries(state), self._last_seen)
+        entries = complete_entries(bound_params, self.entries(state), self._last_seen)
         self._last_seen = {p: e for p, e in self._last_seen.items() if p in state}
         for bound in bound_params:
             self.put(bound, entries[bound.param], state)
@@ -55,7 +55,7 @@ class StateKeeper:
         param, hidden = bound.param, self._hidden_keys(bound)
         if hidden:
             self._hidden[param] = {key: entry[key] for key in hidden if key in entry}
-        self._last_seen[param] = marks(entry)
+        self._last_seen[param] = version_stamps(entry)
         shown = {key: value for key, value in entry.items() if key not in hidden}
         if shown or param in state:
             live = state.setdefault(param, shown)

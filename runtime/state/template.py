@@ -17,7 +17,7 @@ from symstep.runtime.groups import Group
 from symstep.runtime.params.adapters import local_of
 from symstep.runtime.params.bind import BoundParam
 
-from .allocate import ParamState, holds_state, is_untouched, marks
+from .allocate import ParamState, holds_state, is_untouched, version_stamps
 from .convert import found_in
 
 ADVICE = (
@@ -43,7 +43,7 @@ class Template:
         for bound in bound_params:  # An earlier request may have been filled since.
             earlier, entry = self._marks.get(bound.param, {}), after[bound.param]
             kept = {key: mark for key, mark in earlier.items() if mark[0] is entry.get(key)}
-            self._marks[bound.param] = marks(entry) | kept
+            self._marks[bound.param] = version_stamps(entry) | kept
         self.state = defaultdict(dict, after)
 
     def filled(self, param: Any, entry: Any) -> Any:

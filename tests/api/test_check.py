@@ -242,7 +242,7 @@ def test_debug_takes_rules_with_different_model_reductions(others, device):
     careful, plain = optimizer(params, debug=True), optimizer(clones(params))
     for _ in range(2):
         give_gradients(params, params_of(plain))
-        foreseen = pure.run(list(live.jobs_of(careful, {}).values()))
+        foreseen = pure.run(list(live.jobs_of(careful.describe_step(), {}).values()))
         careful.step(), plain.step()
         torch.testing.assert_close([result.weight for result in foreseen], params)
     assert_same(snapshot(careful), snapshot(plain))

@@ -71,6 +71,7 @@ def test_each_function_agrees_with_sympy(dtype, per_tensor, tolerance, backend):
         exact = [sympy.S(case(Rational(x), Rational(y))) for x, y in zip(XS, YS, strict=True)]
         if name == "nested":
             exact = [case(sympy.Float(x), sympy.Float(y)) for x, y in zip(XS, YS, strict=True)]
+        assert all(x.evalf().is_real for x in exact), f"Give {name} operands in its domain."
         expected = [float(value.evalf(30)) for value in exact]
         assert results[name].tolist() == pytest.approx(expected, rel=tolerance, abs=0), name
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from symstep.codegen import launch_config
 from symstep.codegen.compiler import require_choice
 from symstep.rules.language import Rule, RuleError, Trace, nodes
 from symstep.rules.language.errors import Location
@@ -22,7 +23,8 @@ from symstep.workbench.settings import completed, read_shapes, triton_device
 
 from . import accuracy
 
-BACKENDS = ("torch", "numba", "triton")
+BACKENDS = launch_config.BACKENDS[::-1]
+"""The plainest first, so that a fault of the rule's own is not laid to a kernel."""
 STEPS = 6
 """Enough for RAdam to start adapting and for Lookahead to fall back."""
 _USUAL_SHAPES = [(5,), (4, 3)], [(4, 4), (3, 2, 2), (3, 2, 2, 2)]

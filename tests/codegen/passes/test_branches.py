@@ -50,7 +50,7 @@ def test_a_matrix_operation_and_its_handoffs_are_skipped(graph):
     _, g, _, t = graph.inputs()
     sent = graph.as_matrix(g)
     turned = graph.matrix("transpose", (2, 2), DType.F32, sent)
-    back = graph.spread(turned, ELEMENT, DType.F32)
+    back = graph.broadcast_to(turned, ELEMENT, DType.F32)
     flow = graph.flow({WEIGHT: graph.where(graph.apply(Op.EQ, t, 2.0), back, g)})
     assert steps_needed(flow) == {sent: [2], turned: [2], back: [2]}
 

@@ -49,7 +49,9 @@ def test_encoded_bits_are_put_back_and_a_probe_still_reports():
 def test_a_matrix_operation_sees_only_finite_gradients(last):
     graph = Sketch(shape=(2, 2))
     turned = graph.matrix("transpose", (2, 2), DType.F32, graph.as_matrix(graph.inputs()[1]))
-    flow = applied(skip_nonfinite, graph.flow({WEIGHT: graph.spread(turned, ELEMENT, DType.F32)}))
+    flow = applied(
+        skip_nonfinite, graph.flow({WEIGHT: graph.broadcast_to(turned, ELEMENT, DType.F32)})
+    )
     (operation,) = (node for node in live(flow) if node.op is Op.MATRIX)
     held = memory(w=np.ones((2, 2)), g=[[1, 2], [3, last]])
     expected = ([[1, 3], [2, 4]],) * 2 if last == 4 else (0, 1)
