@@ -42,6 +42,6 @@ def _parts(key: str, encoding: Encoding | None) -> tuple[Part, ...]:
     return encoding.parts(key) if encoding else (Part(Ref(Space.SCALAR, key), DType.F64),)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024, typed=True)
 def _number(initial: Any) -> float:
     return float(initial) if sympify(initial).is_number else 0.0

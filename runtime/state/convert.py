@@ -1,6 +1,7 @@
 """Find state in whichever encoding an entry holds it, and convert it to another."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -24,12 +25,15 @@ def found_in(entry: Mapping[str, Any], spec: StateSpec) -> StateSpec | None:
     """The spec with the encoding that the entry has it in. An entry's keys and dtypes tell."""
     if not (entry and spec.domain.is_array):
         return None if entry.get(spec.key) is None else spec
-    values = (
-        (key, getattr(value, "dtype", None)) for key, value in entry.items() if value is not None
-    )
-    dtypes = {key: _DTYPE_NAMES.get(dtype, "") for key, dtype in values if type(key) is str}
-    encoding = recognise(spec.key, dtypes, spec.encoding)
+    held = (item for item in entry.items() if item[1] is not None and type(item[0]) is str)
+    dtypes = tuple((key, getattr(value, "dtype", None)) for key, value in held)
+    encoding = _recognised(spec.key, dtypes, spec.encoding)
     return spec._replace(encoding=encoding) if encoding else None
+
+
+@lru_cache(maxsize=1024)
+def _recognised(key: str, dtypes: tuple[tuple[str, Any], ...], like: Encoding) -> Encoding | None:
+    return recognise(key, {name: _DTYPE_NAMES.get(dtype, "") for name, dtype in dtypes}, like)
 
 
 def recode(

@@ -14,15 +14,20 @@ from torch import Tensor
 from . import library, matrix_library
 
 
+def _finite(x: Tensor) -> Tensor:
+    """In half the operations of `isfinite`."""
+    return x.abs() < torch.inf
+
+
 def _away_from_origin(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     square = a * a + b * b
-    return square.isfinite() & square.reciprocal().isfinite()
+    return _finite(square) & _finite(square.reciprocal())
 
 
 _HAS_SLOPE: dict[Any, Callable[..., Tensor]] = {
     torch.sqrt: lambda y, x: x > 0,
-    torch.div: lambda y, a, b: (y / b).isfinite() & b.reciprocal().isfinite(),
-    torch.pow: lambda y, x, power: (x ** (power - 1)).isfinite() & x.isfinite(),
+    torch.div: lambda y, a, b: _finite(y / b) & _finite(b.reciprocal()),
+    torch.pow: lambda y, x, power: _finite(x ** (power - 1)) & _finite(x),
     torch.atan2: _away_from_origin,
     torch.hypot: lambda y, a, b: y > 0,
     torch.asin: lambda y, x: x.abs() < 1,
@@ -36,17 +41,17 @@ def apply(function: Callable[..., Tensor], *args: Tensor) -> Tensor:
     """An elementwise function."""
     values = [x.detach() for x in args]
     result = function(*values)
-    is_regular = result.isfinite()
+    is_regular = _finite(result)
     if function in _HAS_SLOPE:
         is_regular = is_regular & _HAS_SLOPE[function](result, *values)
     harmless = 2.0 if function is torch.acosh else 0.5
-    operands = (torch.where(is_regular, x, harmless).to(result.dtype) for x in args)
+    operands = (torch.where(is_regular, x, harmless) for x in args)
     return torch.where(is_regular, function(*operands), result)
 
 
 def amax(x: Tensor, axes: library.Axes = None) -> Tensor:
     result = library.amax(x.detach(), axes)
-    is_regular = result.isfinite()
+    is_regular = _finite(result)
     return torch.where(is_regular, library.amax(torch.where(is_regular, x, 0), axes), result)
 
 
@@ -56,7 +61,7 @@ def fold_max(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def product(*args: Any, **weights: Any) -> Tensor:
     result = library.matmul(*(x.detach() for x in args), **weights)
-    is_regular = result.isfinite().all()
+    is_regular = _finite(result).all()
     operands: Any = (torch.where(is_regular, x, 0) for x in args)
     return torch.where(is_regular, library.matmul(*operands, **weights), result)
 
