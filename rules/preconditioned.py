@@ -1,8 +1,5 @@
 """SOAP: Adam in the eigenbasis of Shampoo's preconditioner."""
 
-from importlib import import_module
-from typing import Any
-
 from sympy import Eq, Expr, Mod, sqrt
 
 from .language import (
@@ -10,30 +7,24 @@ from .language import (
     Descent,
     NonNegative,
     State,
-    call,
     descend,
-    matmul,
+    diag,
+    eigh,
+    gather,
     option,
+    qr,
     reshape,
     rule,
-    transpose,
+    topk,
     where,
 )
 from .orthogonal import matrix_shape
 from .pieces import average
 
 
-def _eigenbasis(moment: Any) -> Any:
-    """torch is imported only when a step calls this, as the catalogue must load without it."""
-    return import_module("torch").linalg.eigh(moment.nan_to_num().double()).eigenvectors.flip(-1)
-
-
-def _power_step(moment: Any, basis: Any, second: Any) -> Any:
-    """One step towards the eigenbasis. Adam's moment follows the vectors as they are sorted."""
-    product = moment @ basis
-    order = (basis * product).sum(-2, keepdim=True).argsort(descending=True)
-    vectors = import_module("torch").linalg.qr(product.take_along_dim(order, -1)).Q
-    return vectors, second.take_along_dim(order.mT, -2)
+def _by_eigenvalue(moment: Expr, basis: Expr, n: int) -> Expr:
+    """The order of a basis's vectors, by the eigenvalues that they nearly have, as a row."""
+    return topk(diag(basis.T @ (moment @ basis)), n)[1][..., None, :]
 
 
 @rule
@@ -55,42 +46,42 @@ def soap(
     Matches pytorch_optimizer.SOAP on vectors and matrices. The first step only finds the basis.
     """
     shape = matrix_shape(w, three_axes) if w.ndim > 1 else ()
-    stack = shape[:-2]
-    sides = {
-        name: n
-        for name, n in zip(("left", "right"), shape[-2:], strict=False)
-        if n <= max_precondition_dim
-    }
+    has_left, has_right = (bool(shape) and shape[a] <= max_precondition_dim for a in (-2, -1))
 
-    def as_matrix(x: Expr) -> Expr:
-        return reshape(x, shape) if sides else x
+    def shaped(x: Expr, to: tuple[int, ...] = shape) -> Expr:
+        return reshape(x, to) if has_left or has_right else x
 
-    def turned(x: Expr, side: str) -> Expr:
-        return transpose(x) if side == "right" else x
+    def rotated(x: Expr) -> Expr:
+        x = s.left_basis.T @ x if has_left else x
+        return x @ s.right_basis if has_right else x
 
-    def rotate(x: Expr, back: bool = False) -> Expr:
-        for side in sides:
-            basis = getattr(s, f"{side}_basis")
-            x = turned(matmul(basis if back else transpose(basis), turned(x, side)), side)
-        return x
+    def rotated_back(x: Expr) -> Expr:
+        x = s.left_basis @ x if has_left else x
+        return x @ s.right_basis.T if has_right else x
 
-    for side, n in sides.items():
-        facing = turned(as_matrix(g), side)
-        setattr(s, side, average(getattr(s, side), matmul(facing, transpose(facing)), betas[1]))
-        s.init(**{f"{side}_basis": call(_eigenbasis, getattr(s, side), shape=(*stack, n, n))})
+    matrix = shaped(g)
+    if has_left:
+        s.left = average(s.left, matrix @ matrix.T, betas[1])
+        s.init(left_basis=eigh(s.left)[1][..., ::-1])
+    if has_right:
+        s.right = average(s.right, matrix.T @ matrix, betas[1])
+        s.init(right_basis=eigh(s.right)[1][..., ::-1])
     s.k = s.t - 1
     s.counts = where(s.k > 0, 1, 0)
     s.exp_avg = average(s.exp_avg, s.counts * g, betas[0])
-    s.exp_avg_sq = average(s.exp_avg_sq, s.counts * rotate(as_matrix(g)) ** 2, betas[1])
-    s.direction = rotate(rotate(as_matrix(s.exp_avg)) / (sqrt(s.exp_avg_sq) + eps), back=True)
+    s.exp_avg_sq = average(s.exp_avg_sq, s.counts * rotated(matrix) ** 2, betas[1])
+    s.direction = rotated_back(rotated(shaped(s.exp_avg)) / (sqrt(s.exp_avg_sq) + eps))
     s.refreshes = (s.k > 0) & Eq(Mod(s.k, precondition_frequency), 0)
-    for side, n in sides.items():
-        old, second = getattr(s, f"{side}_basis"), turned(s.exp_avg_sq, side)
-        shapes = [(*stack, n, n), (*stack, n, shape[-1 if side == "left" else -2])]
-        basis, second = call(_power_step, getattr(s, side), old, second, shape=shapes)
-        setattr(s, f"{side}_basis", where(s.refreshes, basis, old))
-        s.exp_avg_sq = where(s.refreshes, turned(second, side), s.exp_avg_sq)
+    if has_left:  # One step of power iteration. The second moment follows the vectors' order.
+        s.rows = _by_eigenvalue(s.left, s.left_basis, shape[-2])
+        basis, _ = qr(gather(s.left @ s.left_basis, s.rows))
+        s.left_basis = where(s.refreshes, basis, s.left_basis)
+        s.exp_avg_sq = where(s.refreshes, gather(s.exp_avg_sq, s.rows.T, -2), s.exp_avg_sq)
+    if has_right:
+        s.columns = _by_eigenvalue(s.right, s.right_basis, shape[-1])
+        basis, _ = qr(gather(s.right @ s.right_basis, s.columns))
+        s.right_basis = where(s.refreshes, basis, s.right_basis)
+        s.exp_avg_sq = where(s.refreshes, gather(s.exp_avg_sq, s.columns), s.exp_avg_sq)
     s.rate = where(s.k > 0, lr * sqrt(1 - betas[1] ** s.k) / (1 - betas[0] ** s.k), 0)
     s.shrink = s.counts * lr * weight_decay
-    direction = reshape(s.direction, w.shape) if sides else s.direction
-    return descend(s.rate * (1 - s.shrink) * direction, s.shrink * w)
+    return descend(s.rate * (1 - s.shrink) * shaped(s.direction, w.shape), s.shrink * w)

@@ -14,6 +14,8 @@ from symstep.codegen.signature import KernelSignature
 from symstep.codegen.state import StateSpec
 from symstep.rules.language import Rule, Trace
 
+from .ambiguity import ambiguous_powers
+
 _NAMES_SHOWN = 6
 _PER = {Scope.MODEL: "the model", Scope.TENSOR: "each tensor", Scope.ELEMENT: "each element"}
 
@@ -70,6 +72,7 @@ def _about(
     yield f"When sharded by rows: {_collectives(trace, signature)}"
     yield f"Can step in backward: {_verdict(program.why_not_in_backward(rule.inputs))}"
     yield f"Lazy rows: {_laziness(trace, program)}"
+    yield from map(str, ambiguous_powers(trace))
 
 
 def _bytes_per_element(spec: StateSpec) -> float:

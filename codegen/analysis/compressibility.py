@@ -10,6 +10,7 @@ from sympy import Basic
 from sympy.codegen import cfunctions
 
 from symstep.rules.language import Trace, nodes
+from symstep.rules.language.shapes import SENSITIVE
 
 from .bounds import Bands, Bounds
 from .dependence import CHOICES, Sources, degrees, holding_weights, in_loops, operands_of
@@ -84,7 +85,8 @@ def _uses(trace: Trace, bounds: Bounds) -> tuple[set[str], set[str]]:
                     unsafely_used |= near.of(argument)
                 else:
                     safely_used |= far.of(argument)
-            if isinstance(x, nodes.Matmul | nodes.Call) and len(far.of(x)) > 1:
+            is_sensitive = isinstance(x, nodes.Linalg) and x.name in SENSITIVE
+            if is_sensitive or (isinstance(x, nodes.Matmul | nodes.Result) and len(far.of(x)) > 1):
                 unsafely_used |= far.of(x)  # A preconditioner magnifies the noise.
         if assignment.symbol not in averages and may_cancel(assignment.value):
             cancelling.add(assignment.symbol)

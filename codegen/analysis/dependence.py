@@ -27,8 +27,8 @@ def operands_of(x: Basic) -> Sequence[Basic]:
         return [arm.expr for arm in x.args]
     if isinstance(x, nodes.Reduction | PASSING):
         return x.args[:1]
-    if isinstance(x, nodes.Call):
-        return x.args[2:]
+    if isinstance(x, nodes.Result):
+        return x.operands
     if isinstance(x, nodes.Numel | nodes.Size | nodes.Noise | nodes.Epsilon):
         return ()
     return x.args[:2] if isinstance(x, nodes.Matmul) else x.args

@@ -4,15 +4,19 @@ import math
 import zlib
 from collections.abc import Sequence
 
-from symstep.codegen.ir import ELEMENT, Draw, DType, Graph, Node, Op, TensorFact
+from symstep.codegen.ir import ELEMENT, LINALG, Domain, Draw, DType, Graph, Node, Op, TensorFact
 
 _ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1))
 """The shifts and multipliers of Chris Wellons's lowbias32."""
 
 
-def expand(graph: Graph, draw: Draw, step: Node) -> Node:
+def expand(graph: Graph, draw: Draw, step: Node, domain: Domain) -> Node:
     distribution = _uniform if draw.name == "uniform" else _normal
-    return distribution(graph, step, _logical_index(graph), draw.stream)
+    if domain == ELEMENT:
+        return distribution(graph, step, _logical_index(graph), draw.stream)
+    stack, extent = graph.as_matrix(step), domain.extent
+    positions = graph.matrix(LINALG + "counting", extent, DType.I64, stack, to=extent)
+    return distribution(graph, step, _wrap(graph, positions), draw.stream)
 
 
 def _shift_right(graph: Graph, bits: Node, places: int) -> Node:

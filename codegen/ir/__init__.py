@@ -1,7 +1,7 @@
 """The intermediate representation: a graph of typed operations."""
 
-from .graph import Graph, broadcast
-from .nodes import Across, CompilerError, Draw, MatrixOp, Node, Op, Statistic, reachable
+from .graph import Graph
+from .nodes import LINALG, Across, CompilerError, Draw, MatrixOp, Node, Op, Statistic, reachable
 from .refs import (
     ACTIVE,
     ARRAYS,

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
 from typing import Any
 
-from symstep.rules.language import RuleError
+from symstep.rules.language.shapes import broadcast
 from symstep.rules.language.trace import Shape
 
 from .nodes import Attribute, MatrixOp, Node, Op
@@ -236,12 +235,3 @@ class Graph:
         if domain.is_array:
             return [self.as_operand(x, domain, dtype) for x in args], dtype, domain
         return [self.cast(x, dtype) for x in args], dtype, domain
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    sizes = [set(column) - {1} for column in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(column) > 1 for column in sizes):
-        raise RuleError(
-            f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast."
-        )
-    return tuple(min(column, default=1) for column in reversed(sizes))

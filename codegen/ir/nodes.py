@@ -72,6 +72,10 @@ class Across(NamedTuple):
     axes: tuple[int, ...] = ()
 
 
+LINALG = "linalg."
+"""Starts the name of a `MatrixOp` that is in the torch back end's module of that name."""
+
+
 class MatrixOp(NamedTuple):
     """A function of the matrix library, and its keyword arguments."""
 

@@ -13,7 +13,7 @@ from sympy.core.relational import Relational
 from sympy.logic import boolalg
 
 from symstep.codegen.composites.statistics import extent
-from symstep.codegen.ir import ELEMENT, Draw, DType, Graph, Node, Op
+from symstep.codegen.ir import ELEMENT, Domain, Draw, DType, Graph, Node, Op, Scope
 from symstep.rules.language import nodes
 
 from . import arithmetic, matrices, reductions
@@ -87,8 +87,9 @@ class Translator:
                 return graph.constant(graph.epsilon)
             case nodes.Noise():
                 draw, step = Draw(type(e).__name__.lower(), f"draw {e.args[2]}"), e.args[1]
+                domain = ELEMENT if e.extent is None else graph.join(Domain(Scope.MATRIX, e.extent))
                 return graph.node(
-                    Op.DRAW, graph.element_dtype, ELEMENT, self.value(step), attribute=draw
+                    Op.DRAW, graph.element_dtype, domain, self.value(step), attribute=draw
                 )
             case nodes.MatrixFunction():
                 return self._matrix(e)
@@ -175,6 +176,8 @@ class Translator:
                 return matrices.transpose(graph, self.number(first))
             case nodes.Reshape():
                 return matrices.reshape(graph, self.number(first), list(map(int, e.args[1])))
+            case nodes.Linalg():
+                return matrices.linalg(graph, e, list(map(self.number, e.operands)))
         widest = graph.sum_dtype
         operands = [
             matrices.operand(graph, self.value(x), x.is_Integer, widest) for x in e.args[2:]

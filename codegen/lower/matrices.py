@@ -1,12 +1,11 @@
 """Lower the matrix functions, and check their shapes."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
-from symstep.codegen.ir import Domain, DType, Graph, Node, Op, Scope, broadcast
-from symstep.rules.language import RuleError
-from symstep.rules.language.nodes import Callee
+from symstep.codegen.ir import LINALG, Domain, DType, Graph, Node, Op, Scope
+from symstep.rules.language import RuleError, shapes
+from symstep.rules.language.nodes import Callee, Linalg
 
 
 def product(
@@ -15,12 +14,14 @@ def product(
     """`alpha * a @ b + beta * addend`, or None if the addend has another shape."""
     a, b = graph.as_matrix(a), graph.as_matrix(b)
     left, right = a.domain.extent, b.domain.extent
-    if len(left) < 2 or len(left) != len(right) or left[-1] != right[-2]:
-        raise RuleError(
-            f"`matmul` cannot multiply {list(left)} by {list(right)}. Use `reshape` or "
-            "`transpose`, or give this parameter another rule."
-        )
-    shape = (*broadcast(left[:-2], right[:-2]), left[-2], right[-1])
+    shape, rank = shapes.of_product(left, right), max(2, len(left), len(right))
+    if (len(left), len(right)) != (rank, rank):
+        if addend is not None:
+            return None
+        right = (*right, 1) if len(right) == 1 else right
+        a, b = (reshape(graph, x, (1,) * (rank - len(s)) + s) for x, s in ((a, left), (b, right)))
+        whole: Any = product(graph, a, b, precision)
+        return reshape(graph, whole, shape)
     dtype = DType(precision or graph.element_dtype)
     is_broadcast = left[:-2] != right[:-2]
     if addend is not None and (addend.domain.shape_for(graph.shape) != shape or is_broadcast):
@@ -33,19 +34,48 @@ def product(
 
 def transpose(graph: Graph, x: Node) -> Node:
     x = graph.as_matrix(x)
-    shape = x.domain.extent
-    if len(shape) < 2:
-        raise RuleError(f"`transpose` needs a matrix, got the shape {list(shape)}.")
-    return graph.matrix("transpose", (*shape[:-2], shape[-1], shape[-2]), x.dtype, x)
+    return graph.matrix("transpose", shapes.of_transpose(x.domain.extent), x.dtype, x)
 
 
 def reshape(graph: Graph, x: Node, wanted: Sequence[int]) -> Node:
     x = graph.as_matrix(x)
-    numel, known = prod(x.domain.extent), prod(n for n in wanted if n >= 0)
-    shape = tuple(numel // max(1, known) if n < 0 else n for n in wanted)
-    if prod(shape) != numel or wanted.count(-1) > 1:
-        raise RuleError(f"`reshape` cannot make {list(wanted)} from {list(x.domain.extent)}.")
+    shape = shapes.of_reshape(x.domain.extent, wanted)
     return x if shape == x.domain.extent else graph.matrix("reshape", shape, x.dtype, x, to=shape)
+
+
+def linalg(graph: Graph, e: Linalg, operands: Sequence[Node]) -> Node:
+    """One result of one of `shapes.OPERATIONS`. Its other results share the work."""
+    dtype, args = graph.element_dtype, [graph.as_matrix(x) for x in operands]
+    found, options = shapes.resolve(e.name, [x.domain.extent for x in args], e.options)
+    args = [graph.cast(x, dtype) for x in args]
+    if e.name in ("gather", "scatter"):
+        count = (
+            options.get("size", 0)
+            if e.name == "scatter"
+            else args[0].domain.extent[options["axis"]]
+        )
+        args[1] = _indices(args[1], count)
+    elif e.name in ("matrix_power", "quantile") and not operands[1].domain.is_array:
+        args[1] = graph.broadcast_to(operands[1], Domain(Scope.MATRIX), graph.sum_dtype)
+    if not e.has_siblings:
+        return graph.matrix(LINALG + e.name, found[0], dtype, *args, **options)
+    results = graph.named(
+        f"{e.name}_results", graph.matrix(LINALG + e.name, (), dtype, *args, **options)
+    )
+    held = DType.I64 if (e.name, e.result) == ("topk", 1) else dtype
+    return graph.cast(graph.matrix("pick", found[e.result], held, results, result=e.result), dtype)
+
+
+def _indices(x: Node, count: int) -> Node:
+    """Those of `topk` come straight, as integers. Any others are floats."""
+    if x.op is Op.CAST and x.args[0].dtype is DType.I64:
+        return x.args[0]
+    if x.dtype is DType.F32 and count > 2**24:
+        raise RuleError(
+            f"float32 cannot hold every index into {count} values. Pass those of `topk` on "
+            "unchanged, or `reshape` into shorter rows."
+        )
+    return x
 
 
 def call(graph: Graph, callee: Callee, result: int, operands: Sequence[Node]) -> Node:

@@ -17,7 +17,7 @@ def decompose(flow: Dataflow, kept: Collection[str] = ()) -> Dataflow:
         if node.op is Op.STATISTIC:
             return statistics.expand(graph, node.get(Statistic), args[0])
         if node.op is Op.DRAW:
-            return noise.expand(graph, node.get(Draw), args[0])
+            return noise.expand(graph, node.get(Draw), args[0], node.domain)
         if node.op is Op.CALL and node.name in COMPOSITES:
             result = COMPOSITES[node.name](graph, *(_as_written(graph, x) for x in args))
             return (

@@ -11,6 +11,7 @@ from sympy.logic.boolalg import Boolean
 
 from . import nodes
 from .errors import RuleError
+from .shapes import read_sizes
 from .tracing.operands import Descent, as_expression
 from .tracing.run import call_site
 from .tracing.tracer import TRACER, Tracer
@@ -43,12 +44,12 @@ def nonzero(hyperparameter: Any) -> bool:
     expression = as_expression(hyperparameter)
     if not expression.free_symbols:
         return not expression.is_zero
-    return _tracer("nonzero").ask_nonzero(expression)
+    return current_tracer("nonzero").ask_nonzero(expression)
 
 
 def first(state: Any) -> Expr:
     """A condition that holds on the first step that uses this state, whichever step that is."""
-    return _tracer("first").first_use_of(state)
+    return current_tracer("first").first_use_of(state)
 
 
 def total(x: Any, over: Over = "tensor") -> Expr:
@@ -98,17 +99,22 @@ def machine_epsilon() -> Expr:
     return nodes.Epsilon(Str(""))
 
 
-def uniform() -> Expr:
-    """Fresh noise for each element and step, uniform between 0 and 1."""
-    return nodes.Uniform(*_tracer("uniform").next_draw())
+def uniform(shape: Sequence[int] | None = None) -> Expr:
+    """Fresh noise on each step, uniform between 0 and 1, in the weight's shape or this one."""
+    return nodes.Uniform(*_draw("uniform", shape))
 
 
-def normal() -> Expr:
-    """Fresh noise for each element and step, normal with mean 0 and variance 1."""
-    return nodes.Normal(*_tracer("normal").next_draw())
+def normal(shape: Sequence[int] | None = None) -> Expr:
+    """Fresh noise on each step, with mean 0 and variance 1, in the weight's shape or this one."""
+    return nodes.Normal(*_draw("normal", shape))
 
 
-def _tracer(function: str) -> Tracer:
+def _draw(function: str, shape: Sequence[int] | None) -> tuple[Any, ...]:
+    sizes = () if shape is None else (sympy.Tuple(*read_sizes(shape)),)
+    return *current_tracer(function).next_draw(), *sizes
+
+
+def current_tracer(function: str) -> Tracer:
     tracer = TRACER.get(None)
     if tracer is None:
         raise RuleError(f"`{function}` works only inside a function decorated with `@rule`.")

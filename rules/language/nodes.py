@@ -1,7 +1,8 @@
 """The SymPy functions that the language adds, and the list of all that a rule may use."""
 
+from ast import literal_eval
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -118,10 +119,15 @@ class Epsilon(Builtin):
 
 
 class Noise(Builtin):
-    """A random draw. Arguments: the weight and the step, which it varies with, and its number."""
+    """A random draw. Arguments: the weight, the step, its number, and perhaps a shape."""
+
+    @property
+    def extent(self) -> tuple[int, ...] | None:
+        """None for the weight's shape."""
+        return tuple(map(int, self.args[3])) if len(self.args) > 3 else None
 
     def _sympystr(self, printer: Any) -> str:
-        return f"{type(self).__name__.lower()}({self.args[2]})"
+        return f"{type(self).__name__.lower()}({', '.join(map(str, self.args[2:]))})"
 
 
 class Uniform(Noise): ...
@@ -182,8 +188,64 @@ class Callee(sympy.Atom):
         return self.name
 
 
-class Call(MatrixFunction):
-    """A result of `call`. Arguments: a `Callee`, which result this is, and the operands."""
+class Result(MatrixFunction):
+    """One of a function's results. Arguments: the function, which result, and the operands."""
+
+    @property
+    def result(self) -> int:
+        return int(self.args[1])
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args[2:]
+
+
+class Linalg(Result):
+    """A result of one of `shapes.OPERATIONS`, whose name and options are held as one text."""
+
+    @property
+    def name(self) -> str:
+        return _parsed(self.args[0].name)[0]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(_parsed(self.args[0].name)[1])
+
+    @property
+    def has_siblings(self) -> bool:
+        return self.name in ("eigh", "qr", "svd", "topk")
+
+    @property
+    def subscript(self) -> list[str]:
+        """The entries of a slice, as Python spells them."""
+
+        def spelled(entry: Any) -> str:
+            if not isinstance(entry, tuple):
+                return str(entry)
+            return ":".join(
+                "" if x is None else str(x) for x in entry[: 2 + (entry[2] is not None)]
+            )
+
+        return list(map(spelled, self.options["index"]))
+
+    def _sympystr(self, printer: Any) -> str:
+        if self.name == "sliced":
+            return f"{printer.parenthesize(self.operands[0], 70)}[{', '.join(self.subscript)}]"
+        operands = map(printer._print, self.operands if self.name != "eye" else ())
+        options = (f"{key}={value}" for key, value in self.options.items() if value is not None)
+        text = f"{self.name.replace('whole', 'matrix')}({', '.join([*operands, *options])})"
+        return f"{text}[{self.result}]" if self.has_siblings else text
+
+
+_parsed: Callable[[str], tuple[str, Any]] = lru_cache(maxsize=1024)(literal_eval)
+
+
+def apply(name: str, /, *operands: Expr, result: int = 0, **options: Any) -> Linalg:
+    return Linalg(Str(repr((name, tuple(options.items())))), result, *operands)
+
+
+class Call(Result):
+    """A result of `call`. Its function is a `Callee`."""
 
     def _sympystr(self, printer: Any) -> str:
         callee, result, *operands = self.args

@@ -86,7 +86,8 @@ class Trace:
 
     @cached_property
     def uses_matrices(self) -> bool:
-        return bool(self.atoms(nodes.MatrixFunction))
+        is_shaped = any(draw.extent is not None for draw in self.atoms(nodes.Noise))
+        return is_shaped or bool(self.atoms(nodes.MatrixFunction))
 
     @cached_property
     def uses_noise(self) -> bool:

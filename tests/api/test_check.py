@@ -217,9 +217,9 @@ def test_the_debug_option_blames_a_line_and_writes_nothing():
 @pytest.mark.parametrize("faulty_rank", [1, 2])
 def test_a_mistake_in_the_branch_for_one_rank_is_not_passed_over(faulty_rank):
     def branching(w, g, s):
-        return w - (g.T if w.ndim == faulty_rank else g)
+        return w - (g.t() if w.ndim == faulty_rank else g)
 
-    with pytest.raises(symstep.RuleError, match="transpose"):
+    with pytest.raises(symstep.RuleError, match=r"Use `x\.T`"):
         symstep.check(symstep.rule(branching), backends=["torch"])
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from sympy import Symbol
+from sympy import Basic, Dummy, S, Symbol
 from torch import Tensor
 
 from symstep.codegen.ir import DType, Node, Op
 from symstep.rules.language import Trace, nodes
-from symstep.rules.language.trace import Assignment
+from symstep.rules.language.trace import Assignment, StateVariable
 from symstep.runtime.backends.torch import pure
 from symstep.runtime.backends.torch.pure import Job
 
@@ -19,6 +19,7 @@ from . import exact
 
 TOLERANCE = 1e-3
 """Of a tensor's largest value: fewer than three of float32's seven digits are right."""
+_KEPT = "kept for the check"
 _ROUNDINGS = 8
 """The spacings by which a weight may be off, however small its change is."""
 
@@ -38,7 +39,7 @@ class ExactStep:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._jobs, self._trace = jobs, jobs[0].trace
-        self._exact = exact.evaluate(jobs, partial(_noise, jobs))
+        self._exact = exact.evaluate(jobs, partial(_as_computed, jobs))
         # Products in 16 bits were asked for. An iteration of them may add up dozens of roundings.
         precisions = {product.args[2].name for product in self._trace.atoms(nodes.Matmul)} - {""}
         spacings = (torch.finfo(getattr(torch, name)).eps for name in precisions)
@@ -101,13 +102,16 @@ def _is_value(node: Node) -> bool:
     return node.op is not Op.LOAD and (node.dtype.is_float or node.dtype is DType.BOOL)
 
 
-def _noise(jobs: Sequence[Job], draw: nodes.Noise) -> list[Tensor]:
-    """The numbers that the kernels draw, which the exact step takes as an input."""
-    drawing = [job._replace(trace=_drawing(job.trace, draw)) for job in jobs]
-    return [result.weight for result in pure.run(drawing)]
+def _as_computed(jobs: Sequence[Job], value: Basic) -> list[Tensor]:
+    """A value as the step computes it, which the exact step takes as an input."""
+    keeping = [job._replace(trace=_keeping(job.trace, value)) for job in jobs]
+    return [result.state[_KEPT] for result in pure.run(keeping)]
 
 
-@cache
-def _drawing(trace: Trace, draw: nodes.Noise) -> Trace:
-    only = Assignment("draw", trace.new_weight, draw, trace.location)
-    return replace(trace, state=(), assignments=(only,), views={})
+@lru_cache(maxsize=64)
+def _keeping(trace: Trace, value: Basic) -> Trace:
+    """The trace with one more state, which holds the value."""
+    previous, final, is_first = (Dummy(_KEPT) for _ in range(3))
+    state = *trace.state, StateVariable(_KEPT, previous, final, S.Zero, is_first)
+    assignments = *trace.assignments, Assignment(_KEPT, final, value, trace.location)
+    return replace(trace, state=state, assignments=assignments)

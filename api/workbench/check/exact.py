@@ -18,8 +18,9 @@ from sympy.codegen import cfunctions
 from sympy.logic import boolalg
 
 from symstep.codegen.state import FLAG_SUFFIX
-from symstep.rules.language import Trace, nodes
+from symstep.rules.language import Trace, nodes, shapes
 from symstep.rules.language.trace import MODEL_STEP_KEY, STEP_KEY
+from symstep.runtime.backends.torch import linalg
 from symstep.runtime.backends.torch.pure import Job
 
 Values = list[Any]
@@ -71,21 +72,22 @@ def to_tensor(x: Any) -> torch.Tensor:
 
 
 def evaluate(
-    jobs: Sequence[Job], noise: Callable[[nodes.Noise], Values]
+    jobs: Sequence[Job], given: Callable[[Basic], Values]
 ) -> dict[Symbol, list[torch.Tensor]]:
-    """Each symbol's value in one step of jobs that share a trace, rounded at last to float64."""
+    """Each symbol's value in one step of jobs that share a trace, rounded at last to float64.
+
+    Noise and decompositions are `given`, as a step is free to choose them.
+    """
     trace = jobs[0].trace
     with mpmath.workdps(DIGITS):
-        evaluation = _Evaluation(trace, jobs, noise)
+        evaluation = _Evaluation(trace, jobs, given)
         symbols = [a.symbol for a in trace.assignments] + [v.final for v in trace.state]
         return {s: list(map(to_tensor, evaluation.of(s))) for s in symbols}
 
 
 class _Evaluation:
-    def __init__(
-        self, trace: Trace, jobs: Sequence[Job], noise: Callable[[nodes.Noise], Values]
-    ) -> None:
-        self._count, self._noise = len(jobs), noise
+    def __init__(self, trace: Trace, jobs: Sequence[Job], given: Callable[[Basic], Values]) -> None:
+        self._count, self._given = len(jobs), given
         self._epsilon = torch.finfo(getattr(torch, jobs[0].signature.weight)).eps
         self._states = states = [job.full_state() for job in jobs]
         self._definitions = {a.symbol: a.value for a in trace.assignments}
@@ -125,7 +127,11 @@ class _Evaluation:
             case nodes.Epsilon():
                 return [mpmath.mpf(self._epsilon)] * self._count
             case nodes.Noise():
-                return list(map(from_tensor, self._noise(e)))
+                return list(map(from_tensor, self._given(e)))
+            case nodes.Linalg() if e.name in shapes.DECOMPOSITIONS:
+                return list(map(from_tensor, self._given(e)))
+            case nodes.Linalg():
+                return self._each(partial(_linalg, e), *e.operands)
             case sympy.Piecewise():
                 result = [mpmath.nan] * self._count
                 for value, condition in reversed(e.args):
@@ -184,6 +190,13 @@ def _fold(e: nodes.Reduction, x: Any) -> Any:
     if isinstance(e, nodes.Mean | nodes.Rms):
         total = total / (x.size // np.size(total))
     return _map(mpmath.sqrt, total) if is_root else total
+
+
+def _linalg(e: nodes.Linalg, *operands: Any) -> Any:
+    """In float64."""
+    options = shapes.resolve(e.name, [x.shape for x in operands], e.options).options
+    results = getattr(linalg, e.name)(*map(to_tensor, operands), **options)
+    return from_tensor(results[e.result] if e.has_siblings else results)
 
 
 def _call(e: nodes.Call, *operands: torch.Tensor) -> torch.Tensor:

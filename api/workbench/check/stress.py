@@ -19,6 +19,7 @@ from symstep.rules.language.trace import Shape
 from symstep.runtime.backends.torch.pure import Job
 from symstep.runtime.modes import debug, live
 from symstep.runtime.optimizer import Optimizer
+from symstep.workbench.ambiguity import ambiguous_powers
 from symstep.workbench.settings import completed, read_shapes, triton_device
 
 from . import accuracy
@@ -81,6 +82,8 @@ class Report:
     cases: tuple[str, ...]
     backends: tuple[str, ...]
     findings: tuple[Finding, ...]
+    remarks: tuple[str, ...] = ()
+    """On equations that may not mean what they seem to. They fail nothing."""
 
     def __bool__(self) -> bool:
         return not self.findings
@@ -89,7 +92,7 @@ class Report:
         failed = {finding.case for finding in self.findings}
         lines = [f"Rule {self.rule!r} in float32, on {', '.join(self.backends)}:"]
         lines += [f"  {'FAILS' if case in failed else 'ok':5}  {case}" for case in self.cases]
-        return "\n\n".join(["\n".join(lines), *map(str, self.findings)])
+        return "\n\n".join(["\n".join(lines), *map(str, self.findings), *self.remarks])
 
     __repr__ = __str__
 
@@ -134,7 +137,10 @@ def check(
             findings += alike.values()
             if alike:  # Other shapes would mostly say the same again.
                 break
-    return Report(rule.name, tuple(case.name for case in cases), chosen, tuple(findings))
+    traces = (rule.trace(model[0], **values) for model in models)
+    remarks = dict.fromkeys(str(x) for trace in traces for x in ambiguous_powers(trace))
+    names = tuple(case.name for case in cases)
+    return Report(rule.name, names, chosen, tuple(findings), tuple(remarks))
 
 
 def _models(rule: Rule, values: dict[str, Any], shapes: Any) -> list[tuple[Shape, ...]]:

@@ -16,6 +16,7 @@ from symstep.codegen.emit.printer import ATOM, Text
 from symstep.codegen.ir import (
     ACTIVE,
     GRADIENT,
+    LINALG,
     NOISE_KEY,
     WEIGHT,
     Across,
@@ -33,6 +34,7 @@ from symstep.codegen.ir import (
 from symstep.codegen.passes.branches import predicate_branches
 from symstep.codegen.passes.decompose import decompose
 from symstep.rules.language import Trace, nodes
+from symstep.rules.language.shapes import OPERATIONS
 
 from .literals import quoted
 from .readable import DIALECT, STATISTICS, ReadablePrinter
@@ -40,7 +42,7 @@ from .readable import DIALECT, STATISTICS, ReadablePrinter
 RESERVED = (
     *("torch", "math", "w", "g", "state", "layout", "group", "tuple", "range", "noise_key"),
     *("scalar", "sign", "matmul", "call", "as_numbers", "positions", "require", *STATISTICS),
-    *("Slot", "reduced", "inputs", "OPTIONS", "ValueError"),
+    *("Slot", "reduced", "inputs", "OPTIONS", "ValueError", "counting", *OPERATIONS),
 )
 """The words that generated functions use, which a rule's names must avoid."""
 
@@ -183,6 +185,8 @@ class _Writer:
                 return self._printer.spell(node, args, self._axes(axes, node.args[0]))
             case Op.MATRIX if node.name in ("call", "reshape", "expand"):
                 return self._matrix(node, operands, args)
+            case Op.MATRIX if node.name.startswith(LINALG):
+                return self._linalg(node, operands, args)
         text = self._printer.spell(node, args)
         if node.op is Op.WHERE and node.domain.is_array and node.dtype.is_float:
             is_typed = any(arm.domain.is_array for arm in operands[1:])
@@ -204,6 +208,16 @@ class _Writer:
         ]
         needed = (f"needed={x.code}" for x in args[count:])
         return Text(f"call({', '.join([*leading, *(x.code for x in args[:count]), *needed])})")
+
+    def _linalg(self, node: Node, operands: list[Node], args: list[Text]) -> Text:
+        codes = [
+            text.code
+            if x.domain.is_array
+            else f"{text.within(ATOM)}.to(w.device, {self._name_dtype(typed)})"
+            for typed, x, text in zip(node.args, operands, args, strict=True)
+        ]
+        options = (f"{key}={value!r}" for key, value in node.get(MatrixOp).options.items())
+        return Text(f"{node.name.removeprefix(LINALG)}({', '.join([*codes, *options])})")
 
     def _name_dtype(self, node: Node) -> str:
         is_element = node.domain.is_array and node.dtype is self._graph.element_dtype

@@ -89,7 +89,7 @@ def _source(
     rule: Rule, backend: str, dtype: str, shapes: list[tuple[int, ...]], settings: dict[str, Any]
 ) -> str:
     is_fused, keywords = backend == "triton", Constructor(rule, settings)
-    libraries = [files("symstep.runtime.backends.torch") / "library.py"]
+    libraries = [files("symstep.runtime.backends.torch") / f for f in ("linalg.py", "library.py")]
     if is_fused:
         libraries[:0] = [files(__package__) / "launcher.py"]
         libraries += [files("symstep.runtime.backends.triton") / "library.py"]

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from symstep.codegen.emit.dialect import Dialect
-from symstep.codegen.ir import DType
+from symstep.codegen.ir import LINALG, DType
+from symstep.rules.language.shapes import SENSITIVE
 
 TORCH = Dialect(
     name="torch",
@@ -27,6 +28,8 @@ DIFFERENTIABLE = replace(
         **TORCH.special,
         **{(name, dtype): _CAREFUL for name in ("mul", "div") for dtype in (DType.F32, DType.F64)},
         **dict.fromkeys(("product", "call", "fold_max"), "derivatives.{name}({args})"),
+        **{LINALG + name: "derivatives.guarded(matrix.{name}, {args})" for name in SENSITIVE},
+        LINALG + "matrix_power": "derivatives.matrix_power({args})",
     },
 )
 """Has a derivative of zero wherever torch's would be NaN or infinite."""

@@ -13,10 +13,19 @@ from sympy.printing.latex import LatexPrinter
 from symstep.rules.language import nodes
 from symstep.rules.language.trace import Trace
 
+from .levels import CONSTANT, TENSOR, Levels
 from .notation import Notation, word
-from .shapes import CONSTANT, TENSOR, Shapes
 
 _REDUCTIONS = {"total": "sum", "rms": "RMS", "amax": "max", "amin": "min"}
+_RESULTS = {
+    "trace": ["tr"],
+    "eigh": ["eigenvalues", "eigenvectors"],
+    "qr": ["QR_Q", "QR_R"],
+    "svd": ["SVD_U", "SVD_S", "SVD_Vt"],
+    "topk": ["top", "argtop"],
+}
+_SUBSCRIPTS = {"...": r"\ldots", "None": r"\mathrm{new}"}
+_USUAL = ("axis", -1), ("diagonal", 0)
 
 
 def number(value: float) -> str:
@@ -40,7 +49,7 @@ class ExpressionPrinter(LatexPrinter):
     def __init__(self, trace: Trace, notation: Notation, step: int | None = None) -> None:
         super().__init__()
         self._trace, self._glyphs, self._step = trace, notation.glyphs, step
-        self._shapes = Shapes(trace)
+        self._shapes = Levels(trace)
         self._firsts = {v.is_first for v in trace.state}
         self._old = {v.previous for v in trace.state}
         written = (*trace.hyperparameters, *(a.symbol for a in trace.assignments))
@@ -108,7 +117,10 @@ class ExpressionPrinter(LatexPrinter):
             case nodes.Noise():
                 law = "N" if isinstance(value, nodes.Normal) else "U"
                 draw = f"_{{{value.args[2] + 1}}}" * (len(self._trace.atoms(nodes.Noise)) > 1)
-                return rf"\mathcal{{{law}}}{draw}(0, 1)"
+                sizes = r" \times ".join(map(str, value.extent or ()))
+                return rf"\mathcal{{{law}}}{draw}(0, 1)" + f"^{{{sizes}}}" * bool(sizes)
+            case nodes.Linalg():
+                return self._linalg(value)
             case nodes.Matmul():
                 left, right = map(self._bare, value.args[:2])
                 joint = r" \cdot " if self._is_word(left) or self._is_word(right) else r" \, "
@@ -129,9 +141,30 @@ class ExpressionPrinter(LatexPrinter):
                 return self._applied(type(value).__name__.lower(), value.args)
         return None
 
+    def _linalg(self, value: nodes.Linalg) -> str:
+        x, options = value.operands[0], value.options
+        match value.name:
+            case "eye":
+                return "I"
+            case "matrix_power" | "whole_power":
+                power = self._print(value.operands[1]) if value.operands[1:] else options["power"]
+                return f"{_fenced(self._print(x))}^{{{power}}}"
+            case "solve_triangular":
+                inverse, b = f"{_fenced(self._print(x))}^{{-1}}", self._base(value.operands[1])
+                return r" \, ".join((inverse, b) if options["left"] else (b, inverse))
+            case "sliced":
+                entries = (_SUBSCRIPTS.get(x, x.replace(":", "{:}")) for x in value.subscript)
+                whole = self._print(x) if isinstance(x, nodes.Result) else self._base(x)
+                return f"{whole}[{', '.join(entries)}]"
+        names = _RESULTS.get(value.name)
+        shown = (x for key, x in options.items() if x is not None and (key, x) not in _USUAL)
+        below = ",".join(f"{{{x}}}" for x in shown)
+        name = names[value.result] if names else value.name
+        return self._applied(name, value.operands, f"_{{{below}}}" * bool(below))
+
     def _bare(self, value: Any) -> Any:
         """The value without the reshapes and transposes that cancel."""
-        shape = self._shapes.shape
+        shape = self._shapes.of
         if isinstance(value, sympy.UnevaluatedExpr) or (
             isinstance(value, nodes.Reshape) and shape(value) == shape(value.args[0])
         ):

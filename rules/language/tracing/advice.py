@@ -14,15 +14,20 @@ LOGIC = (
 )
 NOT_TENSORS = (
     "Values in a rule are SymPy expressions, not tensors: use SymPy's functions and symstep's "
-    "`where`, `total`, `mean`, `norm`, `amax`, `size`, `matmul` and `transpose`, or `call`."
+    "`where`, `total`, `mean`, `norm`, `amax`, `size` and matrix functions, or `call`."
+)
+SUBSCRIPTS = (
+    "Read a size from `w.shape` or declare it as `option(8)`. To pick by value, use `where`, or "
+    "`gather` and `scatter`."
 )
 
 _ATTRIBUTES = {
     "ndim|dim|shape": "Ask the weight itself: `w.ndim`, `w.shape`.",
-    "T|mT|H|mH|t|transpose|adjoint": "Use `symstep.transpose(x)`.",
+    "H|mH|t|transpose|adjoint": "Use `x.T`, or `symstep.permute`.",
     "sum": "Use `symstep.total(x)`.",
     "a?max|a?min": "Use `symstep.amax(x)` and `amin(x)`, or `sympy.Max(a, b)` and `Min(a, b)`.",
-    "mean|norm|numel|size|matmul|reshape|isfinite": "Use the function `symstep.{name}`.",
+    "mean|norm|numel|size|matmul|reshape|isfinite|trace|diag|triu|permute|topk|gather|scatter"
+    "|quantile|matrix_power|qr|svd": "Use the function `symstep.{name}`.",
     "clamp.*|clip": "Use `sympy.Min(sympy.Max(x, low), high)`.",
     "round": "Use `sympy.floor(x + 0.5)`.",
     "name": "A rule is not told which parameter it steps. Give a group its own rule or option.",
@@ -31,9 +36,9 @@ _ATTRIBUTES = {
 _SYMPTOMS = {
     "'Descent'": "`descend` keeps two parts: use its `.update` and `.decay`.",
     "'State'": "State is read and assigned as `s.x`, and started with `s.init(x=...)`.",
-    r"operand type\(s\) for @": "Use `symstep.matmul(a, b)`.",
+    r"operand type\(s\) for @": "`@` multiplies arrays. A number scales one with `*`.",
     r"operand type(\(s\))? for ([&|^]|<<|>>|unary ~)": LOGIC,
-    "not subscriptable|item assignment": "To pick elements, use `where`, or slice inside `call`.",
+    "not subscriptable|item assignment": "To pick or change elements, use `where` or `scatter`.",
     "not iterable|has no len": "Use `total`, `amax` and `amin` to reduce, and `size` for a length.",
     "[Cc]annot round|n't round": _ATTRIBUTES["round"],
     "operand.*(Than|Equality|Unequality|And|Or|Not|Xor)'|Relational cannot": (

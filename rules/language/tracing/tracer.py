@@ -10,6 +10,7 @@ from typing import Any
 from sympy import Add, Expr, S, Symbol
 
 from symstep.rules.language.errors import Location, RuleError, located, suggestion
+from symstep.rules.language.inference import Shapes
 from symstep.rules.language.keywords import Binding, Keyword, Slots
 from symstep.rules.language.trace import (
     MODEL_STEP_KEY,
@@ -59,7 +60,7 @@ class Tracer:
         """What the rule has read of the weight: its "rank", its "shape", or both."""
         self._symbols: dict[str, Symbol] = {}
         self.weight, self.gradient = self._fresh("w", Operand), self._fresh("g", Operand)
-        self._step, self._model_step = self._fresh("t", Count), self._fresh("model_t", Count)
+        self.step, self._model_step = self._fresh("t", Count), self._fresh("model_t", Count)
         self._hyperparameters: list[Symbol] = []
         self.arguments = {
             keyword.name: self._argument(keyword.name, entry)
@@ -85,7 +86,7 @@ class Tracer:
 
     def read(self, key: Key, location: Location) -> Symbol:
         if key[1] in ("t", "model_t"):
-            return self._step if key[1] == "t" else self._model_step
+            return self.step if key[1] == "t" else self._model_step
         key = self._aliases.get(key, key)
         return self._latest[key] if key in self._latest else self.keep(key, location)
 
@@ -112,7 +113,7 @@ class Tracer:
     def initialise(self, key: Key, value: Any, location: Location) -> None:
         key = self._aliases.get(key, key)
         name, value = key[1], self._admit(value, location)[0]
-        inputs = {self.weight, self.gradient, self._step, *self._hyperparameters}
+        inputs = {self.weight, self.gradient, self.step, *self._hyperparameters}
         if key in self._previous and not value.free_symbols <= inputs:
             raise RuleError(f"move `s.init({name}=...)` above the first use of `s.{name}`.")
         if self._initial.setdefault(key, value) != value:
@@ -153,7 +154,7 @@ class Tracer:
         return key in self._previous
 
     def next_draw(self) -> tuple[Symbol, Symbol, int]:
-        return self.weight, self._step, next(self._draws)
+        return self.weight, self.step, next(self._draws)
 
     def next_site(self, calls: Any) -> str:
         """A name for a call stack, numbered so that each round of a loop has its own."""
@@ -184,6 +185,15 @@ class Tracer:
     def ask_shape(self) -> Shape:
         self.asked.add("shape")
         return self._shape
+
+    def ask_shapes(self, values: Sequence[Expr]) -> list[Shape]:
+        """State that has neither a start nor an equation yet is taken for one number."""
+        given = dict.fromkeys((self.weight, self.gradient), self.ask_shape())
+        state = {
+            previous: [found[key] for found in (self._initial, self._latest) if key in found]
+            for key, (previous, _, _) in self._previous.items()
+        }
+        return list(map(Shapes(given, self._assignments, state).of, values))
 
     def finish(self, result: Any, location: Location) -> None:
         """Record what the rule has returned."""
@@ -216,7 +226,7 @@ class Tracer:
             name=self.name,
             weight=self.weight,
             gradient=self.gradient,
-            step=self._step,
+            step=self.step,
             model_step=self._model_step,
             new_weight=self._new_weight,
             hyperparameters=tuple(self._hyperparameters),

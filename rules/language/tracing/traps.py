@@ -6,6 +6,7 @@ rule's calls from SymPy's own by the calling frame.
 
 - Attributes are refused unless they are listed here.
 - Operators and functions go through the `Builder`.
+- `@`, `.T` and subscripts, which SymPy's numbers lack, build matrix functions.
 - `==`, `if`, lookups by hash and conversion to NumPy, which would all answer silently, are refused.
 """
 
@@ -20,12 +21,14 @@ from typing import Any
 
 import sympy
 from sympy import Add, Basic, Eq, Expr, Ne
-from sympy.core.function import FunctionClass
+from sympy.core.function import Application, FunctionClass
 from sympy.core.operations import AssocOp
 from sympy.core.parameters import distribute
 from sympy.core.relational import Relational
+from sympy.core.symbol import Str
 from sympy.logic.boolalg import BooleanFunction
 
+from symstep.rules.language import nodes
 from symstep.rules.language.errors import (
     LANGUAGE,
     STANDARD,
@@ -36,11 +39,10 @@ from symstep.rules.language.errors import (
     is_user_frame,
     owner_of,
 )
-from symstep.rules.language.nodes import Opaque
 
 from . import advice
 from .limits import MOST_WORK, TOO_SLOW
-from .operands import Operand
+from .operands import Operand, as_expression
 from .tracer import TRACER, Tracer
 
 _STRUCTURE = "args func free_symbols atoms has match count_ops lhs rhs is_number"
@@ -67,6 +69,9 @@ _PASSING_ON = {
 """SymPy's functions that build an expression for their caller, and their decorators."""
 _INSIDE_SYMPY = {"sympy.core", "sympy.functions.elementary", "sympy.logic"}
 """Where nearly all calls come from. They are let through at once."""
+_SUBSCRIPTED = sympy.Symbol, Add, sympy.Mul, sympy.Pow, Application
+_HIDDEN = {"__getitem__", "__iter__"}
+"""From `hasattr`, by which SymPy would take a value for a sequence."""
 _LONG_SUM = 32
 _ORDERINGS = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
 
@@ -129,6 +134,10 @@ class Traps:
             for name, operator, instead in (("__eq__", "==", "Eq"), ("__ne__", "!=", "Ne")):
                 if name in vars(base):
                     patches[base, name] = self._equality(vars(base)[name], operator, instead)
+        for base in _SUBSCRIPTED:
+            patches[base, "__matmul__"] = self._while_tracing(_product)
+            patches[base, "__getitem__"] = self._while_tracing(_sliced)
+            patches[base, "__iter__"] = None  # Or Python would iterate by subscripts.
         for base in (Expr, BooleanFunction):
             patches[base, "__bool__"] = self._truth()
         for base in (AssocOp, sympy.Pow, Eq, Ne, *_ORDERINGS):
@@ -147,6 +156,14 @@ class Traps:
     def _is_tracing(self) -> bool:
         return TRACER.get(None) is self._tracer
 
+    def _while_tracing(self, operator: Callable[[Expr, Any], Expr]) -> Callable[[Expr, Any], Expr]:
+        def operate(value: Expr, other: Any) -> Expr:
+            if not self._is_tracing():
+                raise TypeError(f"{type(value).__name__} has neither `@` nor subscripts")
+            return operator(value, other)
+
+        return operate
+
     def _is_called_by_rule(self) -> bool:
         """Whether a patch was called by the rule's code, or by a library other than SymPy."""
         frame: Any = _getframe(2)
@@ -162,6 +179,8 @@ class Traps:
             self._work_left -= 1
             if self._work_left < 0 and self._is_tracing():
                 raise RuleError(TOO_SLOW)
+            if name in _HIDDEN and isinstance(value, _SUBSCRIPTED):
+                raise AttributeError(name)
             if name in _UNCHECKED or _getframe(1).f_globals.get("__package__") in _INSIDE_SYMPY:
                 return read(value, name)
             if not (self._is_called_by_rule() and self._builder.is_symbolic(value)):
@@ -173,6 +192,8 @@ class Traps:
     def _attribute(self, value: Basic, name: str) -> Any:
         if isinstance(value, Operand) and name in ("ndim", "shape"):
             return self._tracer.ask_rank() if name == "ndim" else self._tracer.ask_shape()
+        if name in ("T", "mT"):
+            return nodes.Transpose(value)
         if name == "__array_priority__":  # So that `np.float64(2) * g` is left to SymPy.
             return 1000.0
         if name == "__array__":
@@ -240,7 +261,7 @@ class Traps:
 
         def negated(condition: Relational) -> Any:
             if self._may_meet_nan(condition):
-                return Eq(Opaque(condition), 0, evaluate=False)
+                return Eq(nodes.Opaque(condition), 0, evaluate=False)
             return original.fget(condition)
 
         return property(negated)
@@ -286,6 +307,22 @@ class Traps:
             return original(value)
 
         return hashed
+
+
+def _product(a: Expr, b: Any) -> Expr:
+    return nodes.Matmul(a, as_expression(b), Str(""))
+
+
+def _sliced(value: Expr, index: Any) -> Expr:
+    entries: list[Any] = []
+    for entry in index if type(index) is tuple else [index]:
+        fields = (entry.start, entry.stop, entry.step) if type(entry) is slice else (entry,)
+        if entry is not ... and not all(x is None or type(x) is int for x in fields):
+            _refuse(f"`{value}[...]` takes plain ints and slices of them. {advice.SUBSCRIPTS}")
+        entries.append("..." if entry is ... else fields if type(entry) is slice else entry)
+    if entries.count("...") > 1 or any(type(x) is tuple and x[2] == 0 for x in entries):
+        _refuse("a subscript has at most one `...`, and no step of 0.")
+    return nodes.apply("sliced", value, index=tuple(entries))
 
 
 def _refuse(problem: str, *args: Any, **options: Any) -> Any:

@@ -6,12 +6,13 @@ nothing but torch's own operations, and so holds at any order, in forward mode a
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import library, matrix_library
+from . import library, linalg, matrix_library
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ def product(*args: Any, **weights: Any) -> Tensor:
 
 
 class _FiniteGradient(torch.autograd.Function):
-    """The identity. A user's function is opaque, so its gradients are mended afterwards."""
+    """The identity. It mends the gradients of a user's function or a decomposition afterwards."""
 
     generate_vmap_rule = True
 
@@ -88,6 +89,58 @@ class _FiniteGradient(torch.autograd.Function):
         return tangent.clone()
 
 
-def call(*args: Tensor, **fixed: Any) -> list[Tensor]:
-    operands = (_FiniteGradient.apply(x) if x.is_floating_point() else x for x in args)
-    return matrix_library.call(*operands, **fixed)
+def guarded(function: Callable[..., Any], *args: Tensor, **fixed: Any) -> Any:
+    return function(
+        *(_FiniteGradient.apply(x) if x.is_floating_point() else x for x in args), **fixed
+    )
+
+
+call = partial(guarded, matrix_library.call)
+
+
+class _MatrixPower(torch.autograd.Function):
+    """By Daleckii and Krein's formula. Through `eigh`, equal eigenvalues would give NaN."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, power: Tensor) -> Tensor:
+        return linalg.matrix_power(x, power)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        (x, power), (vectors, slopes, logs) = ctx.saved_tensors, _slopes(*ctx.saved_tensors)
+        turned = vectors.mT @ (gradient + gradient.mT).to(vectors) @ vectors / 2
+        found = (
+            vectors @ (slopes * turned) @ vectors.mT,
+            (logs * turned.diagonal(0, -2, -1)).sum(-1),
+        )
+        return found[0].to(x).nan_to_num(0.0, 0.0, 0.0), found[1].nansum().to(power)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, power_tangent: Tensor) -> Tensor:
+        vectors, slopes, logs = _slopes(*ctx.saved_tensors)
+        turned = slopes * (vectors.mT @ (tangent + tangent.mT).to(vectors) @ vectors / 2)
+        turned = turned + torch.diag_embed(logs * power_tangent.to(logs))
+        return (vectors @ turned @ vectors.mT).to(tangent).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _slopes(x: Tensor, power: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The eigenvectors, the slope between each two eigenvalues, and that by the exponent."""
+    values, bases, vectors = linalg.spectrum(x, power)
+    raised, safe = linalg.raised(bases, power), torch.where(bases == 0, 1, bases)
+    own = torch.where(bases == values, power.to(bases) * raised / safe, 0)
+    gaps = values[..., None] - values[..., None, :]
+    is_close = gaps.abs() <= 1e-7 * values[..., None].abs()
+    between = (raised[..., None] - raised[..., None, :]) / torch.where(is_close, 1, gaps)
+    return vectors, torch.where(is_close, own[..., None], between), raised * safe.abs().log()
+
+
+def matrix_power(x: Tensor, power: Tensor) -> Tensor:
+    """For a stack of one parameter."""
+    return _MatrixPower.apply(x, power.reshape(()))

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from symstep.codegen.ir import ELEMENT, DType, Node, Ref, Scope, Space
+from symstep.codegen.ir import ELEMENT, LINALG, DType, Node, Ref, Scope, Space
 from symstep.codegen.program import Stage
 from symstep.rules.language import RuleError
+from symstep.rules.language.shapes import SENSITIVE
 from symstep.runtime.internals import copy_all
 from symstep.runtime.launch.batch import KernelBatch
 from symstep.runtime.launch.collectives import gathered
@@ -29,10 +30,11 @@ class MatrixLauncher:
 
     @property
     def needs_the_host(self) -> bool:
-        """A branch is taken by the host, and nothing is known of what a user's function does."""
+        """The host takes branches and checks decompositions, and a user's function may too."""
         program = self._batch.program
-        stages = (stage for stage in program.kernels if stage.scope is Scope.MATRIX)
-        return bool(program.callees) or any(map(_switches, stages))
+        stages = [stage for stage in program.kernels if stage.scope is Scope.MATRIX]
+        waits = any(x.name.removeprefix(LINALG) in SENSITIVE for s in stages for x in s.body)
+        return waits or bool(program.callees) or any(map(_switches, stages))
 
     @torch.no_grad()
     def launch(self, kernel: int) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import library
+from . import linalg as linalg
 
 _STRIP = 256
 _NATIVE = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
