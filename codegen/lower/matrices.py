@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from symstep.codegen.ir import LINALG, Domain, DType, Graph, Node, Op, Scope
+from symstep.codegen.ir import LINALG, Domain, DType, Graph, MatrixOp, Node, Op, Scope, reachable
 from symstep.rules.language import RuleError, shapes
 from symstep.rules.language.nodes import Callee, Linalg
 
@@ -48,7 +48,11 @@ def linalg(graph: Graph, e: Linalg, operands: Sequence[Node]) -> Node:
     dtype, args = graph.element_dtype, [graph.as_matrix(x) for x in operands]
     found, options = shapes.resolve(e.name, [x.domain.extent for x in args], e.options)
     args = [graph.cast(x, dtype) for x in args]
-    if e.name in ("gather", "scatter"):
+    if e.name == "diag" and not options["embeds"] and _is_batch_of_vectors(args[0]):
+        raise RuleError(f"`diag` needs {shapes.DIAG_NEEDS}, got a batch of vectors.")
+    if e.name == "solve_triangular":
+        args = [_padded(graph, x, len(found[0])) for x in args]
+    elif e.name in ("gather", "scatter"):
         count = (
             options.get("size", 0)
             if e.name == "scatter"
@@ -64,6 +68,22 @@ def linalg(graph: Graph, e: Linalg, operands: Sequence[Node]) -> Node:
     )
     held = DType.I64 if (e.name, e.result) == ("topk", 1) else dtype
     return graph.cast(graph.matrix("pick", found[e.result], held, results, result=e.result), dtype)
+
+
+def _padded(graph: Graph, x: Node, rank: int) -> Node:
+    return reshape(graph, x, (1,) * (rank - len(x.domain.extent)) + x.domain.extent)
+
+
+def _is_batch_of_vectors(x: Node) -> bool:
+    """Whether it comes, element by element, from eigenvalues, singular values or diagonals."""
+    for node in reachable([x], lambda node: node.op is Op.MATRIX):
+        if node.op is Op.MATRIX and node.domain == x.domain:
+            options = node.get(MatrixOp).options
+            source = (node.args[0] if node.name == "pick" else node).name.removeprefix(LINALG)
+            which = options.get("result", options.get("embeds"))
+            if (source, which) in (("eigh", 0), ("svd", 1), ("diag", False)):
+                return True
+    return False
 
 
 def _indices(x: Node, count: int) -> Node:

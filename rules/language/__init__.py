@@ -36,6 +36,7 @@ from .linalg import (
     topk,
     trace,
     triu,
+    zeros,
 )
 from .matrices import call, matmul, reshape, transpose
 from .rule import Rule, rule
@@ -90,4 +91,5 @@ __all__ = [
     "triu",
     "uniform",
     "where",
+    "zeros",
 ]

@@ -1,6 +1,7 @@
 """Linear algebra in a rule. It acts on the last two axes, and leading axes are a batch."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from sympy import Expr
@@ -8,6 +9,7 @@ from sympy import Expr
 from . import nodes
 from .errors import RuleError
 from .functions import current_tracer
+from .shapes import read_sizes
 from .tracing.operands import as_expression
 
 
@@ -16,13 +18,18 @@ def eye(n: int) -> Expr:
     return nodes.apply("eye", current_tracer("eye").step, n=_count("eye", n))
 
 
+def zeros(shape: Sequence[int]) -> Expr:
+    """Zeros that keep their shape, as for the start of state. SymPy would make `0 * g` a number."""
+    return nodes.apply("zeros", current_tracer("zeros").step, to=read_sizes(shape))
+
+
 def trace(x: Any) -> Expr:
     """The sum of the diagonal. For a batch the last two axes stay, with a size of 1."""
     return _apply("trace", x)
 
 
 def diag(x: Any) -> Expr:
-    """A vector as a diagonal matrix, or the diagonal of each matrix as a vector."""
+    """A vector as a diagonal matrix, or the diagonal of each square matrix as a vector."""
     return _apply("diag", x)
 
 
@@ -32,13 +39,13 @@ def triu(x: Any, diagonal: int = 0) -> Expr:
 
 
 def matrix_power(x: Any, power: Any) -> Expr:
-    """A power of a symmetric matrix. One that is a plain int from 0 up may be of any square one.
+    """A power of a symmetric matrix. A whole constant from 0 up takes any square one.
 
     Under a negative power, eigenvalues below the rounding error of the largest count as that much,
     and a zero matrix stays zero. Under a fractional one, negative eigenvalues count as zero.
     """
-    if type(power) is int and power >= 0:
-        return _apply("whole_power", x, power=power)
+    if (power := as_expression(power)).is_Number and power >= 0 and float(power).is_integer():
+        return _apply("whole_power", x, power=int(power))
     return _apply("matrix_power", x, power)
 
 
@@ -98,6 +105,8 @@ def scatter(values: Any, indices: Any, size: int, axis: int = -1) -> Expr:
 
 def quantile(x: Any, q: Any, over: int | None = None) -> Expr:
     """The interpolated value that a share `q` lies below: of all of `x`, or along an axis."""
+    if (q := as_expression(q)).is_Number and not 0 <= float(q) <= 1:
+        raise RuleError(f"`quantile` takes a share from 0 to 1, got {q}.")
     return _apply("quantile", x, q, axis=None if over is None else _integer("quantile", over))
 
 
@@ -110,12 +119,12 @@ def _results(count: int, name: str, x: Any, **options: Any) -> tuple[Expr, ...]:
 
 
 def _integer(function: str, value: Any) -> int:
-    if type(value) is not int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
         raise RuleError(
             f"`{function}` takes a plain int for a size or an axis, got `{value}`. Read it from "
             "`w.shape`, or declare the keyword as `option(8)`."
         )
-    return value
+    return int(value)
 
 
 def _count(function: str, value: Any) -> int:

@@ -93,10 +93,12 @@ def _found_shape(function: Callable[..., Any], operands: list[Expr]) -> Any:
         return Context().run(tried)  # Outside the trace, as torch has its own use for SymPy.
     except Exception as error:
         reason = str(error).partition("\n")[0]
-        raise RuleError(
+        problem = RuleError(
             f"`call` could not find its result's shape from {list(map(list, shapes))} alone "
             f"({reason}). If those shapes are right, give `shape=`."
-        ) from error
+        )
+        problem.depends_on_shape = True  # Such as an inverse, tried on the example's oblong shape.
+        raise problem from error
 
 
 def _frozen(value: Any, copies: dict[Any, Any]) -> Any:

@@ -109,10 +109,6 @@ class Numel(Builtin): ...
 class Size(Builtin): ...
 
 
-AGGREGATES = Reduction, Numel, Size
-"""The functions whose result does not have their operand's shape."""
-
-
 class Epsilon(Builtin):
     def _sympystr(self, printer: Any) -> str:
         return "machine_epsilon()"
@@ -231,7 +227,7 @@ class Linalg(Result):
     def _sympystr(self, printer: Any) -> str:
         if self.name == "sliced":
             return f"{printer.parenthesize(self.operands[0], 70)}[{', '.join(self.subscript)}]"
-        operands = map(printer._print, self.operands if self.name != "eye" else ())
+        operands = map(printer._print, self.operands if self.name not in ("eye", "zeros") else ())
         options = (f"{key}={value}" for key, value in self.options.items() if value is not None)
         text = f"{self.name.replace('whole', 'matrix')}({', '.join([*operands, *options])})"
         return f"{text}[{self.result}]" if self.has_siblings else text
@@ -252,6 +248,9 @@ class Call(Result):
         text = f"{callee.name}({', '.join(map(printer._print, operands))})"
         return f"{text}[{result}]" if len(callee.shapes) > 1 else text
 
+
+AGGREGATES = Reduction, Numel, Size, Linalg
+"""The functions whose result does not have their operand's shape."""
 
 _FUNCTION_NAMES = """
     Abs sign floor ceiling frac Mod Min Max Heaviside exp log erf erfc

@@ -35,14 +35,14 @@ def of_product(a: Shape, b: Shape) -> Shape:
     if not (a and b) or a[-1] != b[max(-2, -len(b))]:
         raise RuleError(
             f"`matmul` cannot multiply {list(a)} by {list(b)}. Use `reshape` or "
-            "`transpose`, or give this parameter another rule."
+            f"`transpose`, or give this parameter another rule.{_unstarted(a, b)}"
         )
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
 
 def of_transpose(x: Shape) -> Shape:
     if len(x) < 2:
-        raise RuleError(f"`transpose` needs a matrix, got the shape {list(x)}.")
+        raise RuleError(f"`transpose` needs a matrix, got the shape {list(x)}.{_unstarted(x)}")
     return (*x[:-2], x[-1], x[-2])
 
 
@@ -62,10 +62,15 @@ def resolve(name: str, operands: Sequence[Shape], options: dict[str, Any]) -> Re
         spelled = {"whole_power": "`matrix_power`", "sliced": "the subscript"}.get(
             name, f"`{name}`"
         )
-        raise RuleError(f"{spelled} needs {error}, got {_listed(operands)}.") from None
+        problem = f"{spelled} needs {error}, got {_listed(operands)}."
+        raise RuleError(problem + _unstarted(operands[0])) from None
     return Resolved(shapes, options | changed)
 
 
+DIAG_NEEDS = (
+    "one vector or square matrices (for a column write `x * eye(n)`, and for a batch of vectors "
+    "`x[..., None] * eye(n)`)"
+)
 Found = tuple[list[Shape], dict[str, Any]]
 
 
@@ -74,6 +79,11 @@ class _Misfit(Exception): ...
 
 def _listed(shapes: Sequence[Shape]) -> str:
     return " and ".join(str(list(shape)) for shape in shapes)
+
+
+def _unstarted(*shapes: Shape) -> str:
+    advice = " State is one number until it has a shape: give it one with `s.init(x=zeros(shape))`."
+    return "" if all(shapes) else advice
 
 
 def _require(condition: bool, what: str) -> None:
@@ -106,8 +116,8 @@ def _trace(x: Shape) -> Found:
 
 
 def _diag(x: Shape) -> Found:
-    _require(len(x) > 0, "a vector or a matrix")
-    return [x * 2 if len(x) == 1 else (*x[:-2], min(x[-2:]))], {"embeds": len(x) == 1}
+    _require(len(x) == 1 or (len(x) > 1 and x[-1] == x[-2]), DIAG_NEEDS)
+    return [x * 2 if len(x) == 1 else x[:-1]], {"embeds": len(x) == 1}
 
 
 def _triu(x: Shape, diagonal: int) -> Found:
@@ -132,8 +142,7 @@ def _svd(x: Shape) -> Found:
 
 def _solve(a: Shape, b: Shape, upper: bool, left: bool) -> Found:
     batch, m, n = _matrix(b)
-    is_square = len(a) == len(b) and a[-2:] == (m if left else n,) * 2
-    _require(is_square, f"as many axes in both, and a square matrix for the {_SIDES[left]}")
+    _require(a[-2:] == (m if left else n,) * 2, f"a square matrix for the {_SIDES[left]}")
     return [(*broadcast(a[:-2], batch), m, n)], {}
 
 
@@ -191,7 +200,7 @@ def _sliced(x: Shape, index: tuple[Any, ...]) -> Found:
         elif entry is None:
             shape.append(1)
         else:
-            _require(-size <= entry < size, f"an index {entry}")
+            _require(-size <= entry < size, f"an axis that is long enough for the index {entry}")
         entries.append(entry)
     return [tuple(shape)], {"index": tuple(entries)}
 
@@ -199,6 +208,7 @@ def _sliced(x: Shape, index: tuple[Any, ...]) -> Found:
 _SIDES = "columns", "rows"
 OPERATIONS: dict[str, Callable[..., Found]] = {
     "eye": lambda step, n: ([(n, n)], {}),
+    "zeros": lambda step, to: ([to], {}),
     "trace": _trace,
     "diag": _diag,
     "triu": _triu,

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import linalg as scipy_linalg
 from support import assert_same, clones, parameters, run, through_file
 from sympy import Eq, Mod
 
@@ -34,7 +33,10 @@ from symstep import (
     triu,
     uniform,
     where,
+    zeros,
 )  # fmt: skip
+
+scipy_linalg = pytest.importorskip("scipy.linalg")
 
 
 def turned(x):
@@ -73,7 +75,7 @@ CASES = {
         lambda g: g / trace(g @ g.T),
         lambda g: g / (g * g).sum((-2, -1), keepdims=True),
     ),
-    "diagonal": (lambda g: diag(g), lambda g: np.diagonal(g, 0, -2, -1)),
+    "diagonal": (lambda g: diag(g[..., :4]), lambda g: np.diagonal(g, 0, -2, -1)),
     "embedded": (lambda g: diag(reshape(g, (-1,))[:3]), lambda g: np.diag(g.ravel()[:3])),
     "upper": (lambda g: triu(g, 1), lambda g: np.triu(g, 1)),
     "cube": (
@@ -106,6 +108,15 @@ CASES = {
     "solved_right": (
         lambda g: solve_triangular(g.T @ g, g, upper=False, left=False),
         lambda g: g @ np.linalg.inv(np.tril(gram(turned(g)))),
+    ),
+    "solved_by_one": (lambda g: solve_triangular(2 * eye(4), g, upper=True), lambda g: g / 2),
+    "padded": (
+        lambda g: concat([zeros((2,)), reshape(g, (-1,))]),
+        lambda g: np.pad(g.ravel(), (2, 0)),
+    ),
+    "numpy_ints": (
+        lambda g: matrix_power(g[..., : np.int64(4)], 2.0),
+        lambda g: g[..., :4] @ g[..., :4],
     ),
     "sliced": (lambda g: g[..., ::-2, None, 1:-1][1], lambda g: g[..., ::-2, None, 1:-1][1]),
     "permuted": (
@@ -306,7 +317,7 @@ def test_state_that_is_decomposed_is_not_made_compact():
         (lambda g: gather(g, g.T), r"got \[4, 6\] and \[6, 4\]"),
         (lambda g: topk(g, 7)[0], r"at least 7 values along axis -1, got \[4, 6\]"),
         (lambda g: permute(g, (0, 0)), "each axis once"),
-        (lambda g: g[4], r"the subscript needs an index 4, got \[4, 6\]"),
+        (lambda g: g[4], r"long enough for the index 4, got \[4, 6\]"),
         (lambda g: g[0, 0, 0], "needs 3 axes"),
         (lambda g: matrix_power(g @ g.T, g), "one number as the power"),
         (lambda g: g[:2] + g, r"\[4, 6\] and \[2, 6\] do not broadcast"),
@@ -321,6 +332,12 @@ def test_a_mistake_in_shapes_names_the_equation_and_the_shapes(case, message):
     ("case", "message"),
     [
         (lambda g: g[g > 0], "plain ints and slices"),
+        (lambda g: diag(symstep.mean(g, over=1)), r"for a column write `x \* eye"),
+        (lambda g: diag(1 / svd(reshape(g, (2, 2, 6)))[1]), "got a batch of vectors"),
+        (lambda g: quantile(g, 90), "a share from 0 to 1"),
+        (lambda g: symstep.total(0 * g[:2] + 1), "SymPy cancels"),
+        (lambda g: symstep.total(0 * g + g[:1]), "SymPy cancels"),
+        (lambda g: symstep.norm(g[0] * g / g), "SymPy cancels"),
         (lambda g: g[::0], "no step of 0"),
         (lambda g: sum(g), "not iterable"),
         (lambda g: 2 @ g, "scales one with"),
@@ -371,3 +388,20 @@ def test_explain_points_out_a_power_that_may_be_meant_for_the_matrix(power, is_a
 def test_check_points_it_out_too():
     careless = rule(lambda w, g, s: w - (g @ g.T + 1) ** -0.25 @ g)
     assert "use `matrix_power" in str(symstep.check(careless, shapes=[(2, 2)], backends=["torch"]))
+
+
+def test_state_that_its_own_equation_slices_is_started_with_zeros():
+    def history(w, g, s, *, starts=True):
+        if starts:
+            s.init(last=zeros((2, *w.shape)))
+        s.last = concat([g[None], s.last[:1]])
+        return w
+
+    assert state_after(rule(history), torch.ones(2))[0]["last"].tolist() == [[1, 1], [0, 0]]
+    with pytest.raises(RuleError, match=r"s.init\(x=zeros"):
+        state_after(rule(history), torch.ones(2), starts=False)
+
+
+def test_a_call_that_needs_a_square_matrix_finds_its_shape():
+    (state,) = state_after(keeping(x=lambda g: call(torch.linalg.inv, g)), 4 * torch.eye(3))
+    assert torch.equal(state["x"], torch.eye(3) / 4)

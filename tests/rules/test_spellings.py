@@ -126,12 +126,10 @@ def test_sympys_own_spellings(text, expected):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("g.transpose()", "symstep.transpose"),
-        ("(2 * g).T", "symstep.transpose"),
+        ("g.transpose()", "x.T"),
         ("sympy.transpose(g)", "symstep.transpose"),
         ("sympy.adjoint(g)", "symstep.transpose"),
-        ("g @ w", "symstep.matmul"),
-        ("g[0]", "`call`"),
+        ("g[g > 0]", "`gather`"),
         ("g.sum()", "symstep.total"),
         ("g.clamp_(0, 1)", "sympy.Min"),
         ("g.diff()", "not a tensor's"),
@@ -167,6 +165,9 @@ def test_sympys_own_spellings(text, expected):
         ("total(g**0)", "numel"),
         ("norm(g / g)", "numel"),
         ("total(0 * g + beta)", "numel"),
+        ("total(0 * g + 1)", "numel"),
+        ("total(beta * (0.5 - 0 * g))", "numel"),
+        ("norm(2 ** (0 * g))", "numel"),
         ("total(g + mean(g, 0) - g)", "numel"),
         ("s.ones = where(g > 0, 1, 1); total(s.ones)", "numel"),
         ("s.zeros = 0 * g; numel(s.zeros)", "numel"),
@@ -204,7 +205,13 @@ def test_no_attribute_of_a_tensor_or_an_array_reaches_sympys_of_that_name():
         return w
 
     rule(tries_all)
-    assert accepted - traps.ALLOWED - traps.SEE_THROUGH_NAMES == {"ndim", "shape", "expand"}
+    assert accepted - traps.ALLOWED - traps.SEE_THROUGH_NAMES == {
+        "ndim",
+        "shape",
+        "expand",
+        "T",
+        "mT",
+    }
 
 
 @pytest.mark.parametrize(

@@ -144,8 +144,8 @@ class ExpressionPrinter(LatexPrinter):
     def _linalg(self, value: nodes.Linalg) -> str:
         x, options = value.operands[0], value.options
         match value.name:
-            case "eye":
-                return "I"
+            case "eye" | "zeros":
+                return "I" if value.name == "eye" else r"\mathbf{0}"
             case "matrix_power" | "whole_power":
                 power = self._print(value.operands[1]) if value.operands[1:] else options["power"]
                 return f"{_fenced(self._print(x))}^{{{power}}}"

@@ -36,7 +36,7 @@ _ATTRIBUTES = {
 _SYMPTOMS = {
     "'Descent'": "`descend` keeps two parts: use its `.update` and `.decay`.",
     "'State'": "State is read and assigned as `s.x`, and started with `s.init(x=...)`.",
-    r"operand type\(s\) for @": "`@` multiplies arrays. A number scales one with `*`.",
+    r"operand type\(s\) for @": "`@` takes two arrays of numbers. A number scales one with `*`.",
     r"operand type(\(s\))? for ([&|^]|<<|>>|unary ~)": LOGIC,
     "not subscriptable|item assignment": "To pick or change elements, use `where` or `scatter`.",
     "not iterable|has no len": "Use `total`, `amax` and `amin` to reduce, and `size` for a length.",

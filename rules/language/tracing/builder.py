@@ -84,7 +84,7 @@ class Builder:
         elif lost:
             self._cancellations.append((lost, result, here()))
         if result is not sympy.S.Zero and any(part is sympy.S.Zero for part in parts):
-            self._note_zero_in(result)
+            self.note_zero_in(result)
         return result
 
     def admit(self, value: Any) -> Expr:
@@ -101,7 +101,7 @@ class Builder:
                     "or substitute it away with `.subs`."
                 )
         if expression is sympy.S.Zero:
-            self._note_zero_in(expression)
+            self.note_zero_in(expression)
         return expression
 
     def inline(self, value: Expr, variables: set[Symbol]) -> Expr:
@@ -213,7 +213,8 @@ class Builder:
                 return False
         return True
 
-    def _note_zero_in(self, result: Basic) -> None:
+    def note_zero_in(self, result: Basic) -> None:
+        """A zero went into this result, and may stand for a tensor that was multiplied by 0."""
         self._cancellations += [(frozenset([x]), result, at) for x, at in self._zeroed.items()]
 
     def _refuse_cancelled_test(self, kind: Any, operands: Sequence[Any]) -> None:
@@ -238,8 +239,9 @@ class Builder:
 
     def _refuse_if_narrowed(self, node: Basic, widths: Mapping[Basic, int]) -> None:
         for lost, left, location in self._cancellations:
-            widest = max(sorted(lost, key=str), key=lambda x: _width(x, widths))
-            if _width(widest, widths) > max(_width(left, widths), _width(node.args[0], widths)):
+            most = {x: FULL if isinstance(x, nodes.Linalg) else _width(x, widths) for x in lost}
+            widest = max(sorted(lost, key=str), key=most.__getitem__)
+            if most[widest] > max(_width(left, widths), _width(node.args[0], widths)):
                 raise RuleError(
                     f"SymPy cancels `{widest}` here and forgets its shape, so `{node}` could count "
                     "too few elements. Leave the term out, and count with `numel` or `size`.",
@@ -262,6 +264,8 @@ def _width(value: Basic, widths: Mapping[Basic, int]) -> int:
             return min(AXES, _width(value.operand, widths))
         case nodes.Reduction() | nodes.Numel() | nodes.Size():
             return NUMBER
+        case nodes.Linalg():  # It may have any shape, so it may have less than the weight's.
+            return AXES
     return max((_width(part, widths) for part in value.args), default=NUMBER)
 
 

@@ -35,7 +35,8 @@ def run(tracer: Tracer, function: Callable[..., Any], declared_at: Location) -> 
         known = error if isinstance(error, RuleError) else RuleError(for_exception(error))
         location = known.location or raised_at(error) or declared_at
         placed = RuleError(known.problem, location, tracer.name)
-        placed.depends_on_shape, placed.is_mistake = bool(tracer.asked), not is_refusal(error)
+        placed.depends_on_shape = bool(tracer.asked)
+        placed.is_mistake = not (known.depends_on_shape or is_refusal(error))
         raise placed from (None if known is error else error)
     finally:
         TRACER.reset(token)

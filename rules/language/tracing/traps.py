@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from numbers import Integral
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -22,6 +23,7 @@ from typing import Any
 import sympy
 from sympy import Add, Basic, Eq, Expr, Ne
 from sympy.core.function import Application, FunctionClass
+from sympy.core.numbers import Zero
 from sympy.core.operations import AssocOp
 from sympy.core.parameters import distribute
 from sympy.core.relational import Relational
@@ -64,7 +66,7 @@ _PASSING_ON = {
     *("__neg__", "__abs__", "__invert__", "__lt__", "__le__", "__gt__", "__ge__", "_pow"),
     *("sqrt", "cbrt", "root", "bottom_up", "<listcomp>", "xreplace", "_xreplace"),
     *("subs", "_subs", "_eval_subs", "fallback"),
-    *("wrapper", "_func", "binary_op_wrapper", "__sympifyit_wrapper"),
+    *("wrapper", "_func", "binary_op_wrapper", "__sympifyit_wrapper", "zero_operator"),
 }
 """SymPy's functions that build an expression for their caller, and their decorators."""
 _INSIDE_SYMPY = {"sympy.core", "sympy.functions.elementary", "sympy.logic"}
@@ -138,6 +140,8 @@ class Traps:
             patches[base, "__matmul__"] = self._while_tracing(_product)
             patches[base, "__getitem__"] = self._while_tracing(_sliced)
             patches[base, "__iter__"] = None  # Or Python would iterate by subscripts.
+        for name in (f"__{side}{x}__" for x in ("add", "sub", "pow") for side in ("", "r")):
+            patches[Zero, name] = self._zero_arithmetic(getattr(Zero, name))
         for base in (Expr, BooleanFunction):
             patches[base, "__bool__"] = self._truth()
         for base in (AssocOp, sympy.Pow, Eq, Ne, *_ORDERINGS):
@@ -163,6 +167,21 @@ class Traps:
             return operator(value, other)
 
         return operate
+
+    def _zero_arithmetic(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Arithmetic on two numbers, as in `0 * g + 1`, calls no constructor."""
+
+        def zero_operator(zero: Expr, *others: Any) -> Any:
+            result = original(zero, *others)
+            if (
+                isinstance(result, sympy.Number)
+                and result is not zero
+                and self._is_called_by_rule()
+            ):
+                self._builder.note_zero_in(result)
+            return result
+
+        return zero_operator
 
     def _is_called_by_rule(self) -> bool:
         """Whether a patch was called by the rule's code, or by a library other than SymPy."""
@@ -227,7 +246,7 @@ class Traps:
             if kind is sympy.Not and len(args) == 1 and self._may_meet_nan(args[0]):
                 return args[0].negated
             frame: Any = _getframe(1)
-            while owner_of(frame.f_globals) == SYMPY:
+            while owner_of(frame.f_globals) == SYMPY or frame.f_code.co_name == "zero_operator":
                 if frame.f_code.co_name not in _PASSING_ON:
                     return original(kind, *args, **options)
                 frame = frame.f_back
@@ -313,13 +332,18 @@ def _product(a: Expr, b: Any) -> Expr:
     return nodes.Matmul(a, as_expression(b), Str(""))
 
 
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, Integral) and not isinstance(x, bool)
+
+
 def _sliced(value: Expr, index: Any) -> Expr:
     entries: list[Any] = []
     for entry in index if type(index) is tuple else [index]:
         fields = (entry.start, entry.stop, entry.step) if type(entry) is slice else (entry,)
-        if entry is not ... and not all(x is None or type(x) is int for x in fields):
+        if entry is not ... and not all(x is None or _is_integer(x) for x in fields):
             _refuse(f"`{value}[...]` takes plain ints and slices of them. {advice.SUBSCRIPTS}")
-        entries.append("..." if entry is ... else fields if type(entry) is slice else entry)
+        plain = tuple(x if x is None else "..." if x is ... else int(x) for x in fields)
+        entries.append(plain if type(entry) is slice else plain[0])
     if entries.count("...") > 1 or any(type(x) is tuple and x[2] == 0 for x in entries):
         _refuse("a subscript has at most one `...`, and no step of 0.")
     return nodes.apply("sliced", value, index=tuple(entries))

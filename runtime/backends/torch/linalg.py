@@ -16,6 +16,10 @@ def eye(like: Tensor, n: int) -> Tensor:
     return torch.eye(n, dtype=like.dtype, device=like.device).expand(*like.shape, n, n)
 
 
+def zeros(like: Tensor, to: Sequence[int]) -> Tensor:
+    return like.new_zeros((*like.shape, *to))
+
+
 def counting(like: Tensor, to: Sequence[int]) -> Tensor:
     return torch.arange(prod(to), device=like.device).view(to).expand((*like.shape, *to))
 
