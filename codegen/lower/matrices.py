@@ -18,9 +18,8 @@ def product(
     if (len(left), len(right)) != (rank, rank):
         if addend is not None:
             return None
-        right = (*right, 1) if len(right) == 1 else right
-        a, b = (reshape(graph, x, (1,) * (rank - len(s)) + s) for x, s in ((a, left), (b, right)))
-        whole: Any = product(graph, a, b, precision)
+        b = reshape(graph, b, (*right, 1)) if len(right) == 1 else b
+        whole: Any = product(graph, _padded(graph, a, rank), _padded(graph, b, rank), precision)
         return reshape(graph, whole, shape)
     dtype = DType(precision or graph.element_dtype)
     is_broadcast = left[:-2] != right[:-2]
@@ -53,12 +52,8 @@ def linalg(graph: Graph, e: Linalg, operands: Sequence[Node]) -> Node:
     if e.name == "solve_triangular":
         args = [_padded(graph, x, len(found[0])) for x in args]
     elif e.name in ("gather", "scatter"):
-        count = (
-            options.get("size", 0)
-            if e.name == "scatter"
-            else args[0].domain.extent[options["axis"]]
-        )
-        args[1] = _indices(args[1], count)
+        indexed = found[0] if e.name == "scatter" else args[0].domain.extent
+        args[1] = _indices(args[1], indexed[options["axis"]])
     elif e.name in ("matrix_power", "quantile") and not operands[1].domain.is_array:
         args[1] = graph.broadcast_to(operands[1], Domain(Scope.MATRIX), graph.sum_dtype)
     if not e.has_siblings:

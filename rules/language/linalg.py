@@ -1,7 +1,6 @@
 """Linear algebra in a rule. It acts on the last two axes, and leading axes are a batch."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 from sympy import Expr
@@ -9,7 +8,7 @@ from sympy import Expr
 from . import nodes
 from .errors import RuleError
 from .functions import current_tracer
-from .shapes import read_sizes
+from .shapes import is_integer, read_sizes
 from .tracing.operands import as_expression
 
 
@@ -119,7 +118,7 @@ def _results(count: int, name: str, x: Any, **options: Any) -> tuple[Expr, ...]:
 
 
 def _integer(function: str, value: Any) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
+    if not is_integer(value):
         raise RuleError(
             f"`{function}` takes a plain int for a size or an axis, got `{value}`. Read it from "
             "`w.shape`, or declare the keyword as `option(8)`."

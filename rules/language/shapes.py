@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from math import prod
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from .errors import RuleError
@@ -15,6 +16,10 @@ class Resolved(NamedTuple):
     shapes: list[Shape]
     options: dict[str, Any]
     """As the function that runs it takes them. Axes count from the end, past any stacking."""
+
+
+def is_integer(x: Any) -> bool:
+    return isinstance(x, Integral) and not isinstance(x, bool)
 
 
 def read_sizes(shape: Any, least: int = 0) -> Shape:

@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from numbers import Integral
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -41,6 +40,7 @@ from symstep.rules.language.errors import (
     is_user_frame,
     owner_of,
 )
+from symstep.rules.language.shapes import is_integer
 
 from . import advice
 from .limits import MOST_WORK, TOO_SLOW
@@ -332,15 +332,11 @@ def _product(a: Expr, b: Any) -> Expr:
     return nodes.Matmul(a, as_expression(b), Str(""))
 
 
-def _is_integer(x: Any) -> bool:
-    return isinstance(x, Integral) and not isinstance(x, bool)
-
-
 def _sliced(value: Expr, index: Any) -> Expr:
     entries: list[Any] = []
     for entry in index if type(index) is tuple else [index]:
         fields = (entry.start, entry.stop, entry.step) if type(entry) is slice else (entry,)
-        if entry is not ... and not all(x is None or _is_integer(x) for x in fields):
+        if entry is not ... and not all(x is None or is_integer(x) for x in fields):
             _refuse(f"`{value}[...]` takes plain ints and slices of them. {advice.SUBSCRIPTS}")
         plain = tuple(x if x is None else "..." if x is ... else int(x) for x in fields)
         entries.append(plain if type(entry) is slice else plain[0])
