@@ -38,7 +38,6 @@ def main():
         optimizer.step()
         if step % 10 == 0 and dist.get_rank() == 0:
             print(f"step {step:2}, loss {loss.item():.4f}")
-    dist.barrier()  # Or gloo may abort, by freeing the last step's tensors while Python exits.
     dist.destroy_process_group()
 
 
